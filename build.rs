@@ -1,0 +1,22 @@
+//! Generates the gRPC code with protox, so that a build needs no `protoc`.
+
+use std::{env, error::Error, fs, path::Path};
+
+use prost::Message;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let files = ["device", "generator", "run", "session", "snapshot"]
+        .map(|name| format!("seedbank/v1/{name}.proto"));
+    let descriptors = protox::compile(files, ["proto"])?;
+    fs::write(
+        Path::new(&env::var("OUT_DIR")?).join("descriptors.bin"),
+        descriptors.encode_to_vec(),
+    )?;
+    tonic_prost_build::configure()
+        // A retry is recognized by the hash of its encoding, which must not vary.
+        .btree_map(".")
+        .bytes(".")
+        .compile_fds(descriptors)?;
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! Printing results, as a table for people or JSON for programs.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::SystemTime;
+
+use comfy_table::{Table, presets};
+use jiff::Timestamp;
+use serde_json::{Map, Value, json};
+
+use crate::error::{Result, error};
+use crate::model::{GeneratorId, GeneratorInfo, GeneratorKind};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+/// What a command has to say.
+pub struct Report {
+    body: Body,
+    exit_code: u8,
+}
+
+enum Body {
+    /// An object whose fields are values or lists of flat objects. Tables are drawn from it, so
+    /// that both formats always say the same.
+    Fields(Value),
+    Raw(Vec<u8>),
+}
+
+impl Report {
+    pub fn new(fields: Value) -> Self {
+        Self { body: Body::Fields(fields), exit_code: 0 }
+    }
+
+    /// Bytes for stdout, whatever the format.
+    pub fn raw(bytes: Vec<u8>) -> Self {
+        Self { body: Body::Raw(bytes), exit_code: 0 }
+    }
+
+    pub fn with_exit_code(self, exit_code: u8) -> Self {
+        Self { exit_code, ..self }
+    }
+
+    /// Returns the exit code.
+    pub fn print(self, format: Format) -> Result<u8> {
+        let bytes = match (self.body, format) {
+            (Body::Raw(bytes), _) => bytes,
+            (Body::Fields(fields), Format::Json) => format!("{fields:#}\n").into(),
+            (Body::Fields(fields), Format::Table) => tables(&fields).into(),
+        };
+        let mut stdout = io::stdout().lock();
+        match stdout.write_all(&bytes).and_then(|()| stdout.flush()) {
+            // A reader such as `head` has seen enough.
+            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+                Err(error!(Io, "cannot write the result: {cause}"))
+            }
+            _ => Ok(self.exit_code),
+        }
+    }
+}
+
+/// Unlike `eprintln!`, does not panic if stderr is closed.
+pub fn to_stderr(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
+}
+
+pub fn time(time: SystemTime) -> String {
+    format!("{:.0}", Timestamp::try_from(time).unwrap_or_default())
+}
+
+/// The fields that say which generator is meant, followed by those of `more`.
+pub fn about(id: Option<&GeneratorId>, more: Value) -> Value {
+    let mut fields = match id.map(|id| &id.kind) {
+        Some(GeneratorKind::Named(name)) => json!({ "name": name, "device": null, "node": null }),
+        Some(GeneratorKind::Device(it)) => {
+            json!({ "name": null, "device": it.local_name(), "node": it.node() })
+        }
+        None => json!({ "name": null, "device": null, "node": null }),
+    };
+    if let (Value::Object(fields), Value::Object(more)) = (&mut fields, more) {
+        fields.extend(more);
+    }
+    fields
+}
+
+pub fn generator(info: &GeneratorInfo) -> Value {
+    let fields = json!({
+        "seed": info.seed.to_string(),
+        "offset": info.offset.to_string(),
+        "state_index": info.state_index,
+        "state_count": info.state_count,
+        "key_count": info.key_count.to_string(),
+    });
+    about(Some(&info.id), fields)
+}
+
+fn tables(fields: &Value) -> String {
+    let (mut single, mut lists) = (Table::new(), Vec::new());
+    for (name, value) in fields.as_object().into_iter().flatten() {
+        match value {
+            Value::Array(items) if items.is_empty() => {
+                lists.push(format!("no {}\n", name.replace('_', " ")))
+            }
+            Value::Array(items) => lists.push(list(items)),
+            _ if cell(value).is_empty() => {}
+            _ => _ = single.add_row([name.replace('_', " "), cell(value)]),
+        }
+    }
+    let single = (!single.is_empty()).then(|| draw(single));
+    single.into_iter().chain(lists).collect::<Vec<_>>().join("\n")
+}
+
+fn list(items: &[Value]) -> String {
+    let Some(first) = items[0].as_object() else {
+        return items.iter().map(|item| cell(item) + "\n").collect();
+    };
+    let columns = filled_columns(first, items);
+    let mut table = Table::new();
+    table.set_header(columns.iter().map(|name| name.replace('_', " ").to_uppercase()));
+    for item in items {
+        // A dash keeps the columns countable for awk.
+        let cells = columns.iter().map(|&name| cell(&item[name]));
+        table.add_row(cells.map(|text| if text.is_empty() { "-".to_owned() } else { text }));
+    }
+    draw(table)
+}
+
+fn filled_columns<'a>(first: &'a Map<String, Value>, items: &[Value]) -> Vec<&'a String> {
+    first.keys().filter(|&name| items.iter().any(|item| !cell(&item[name]).is_empty())).collect()
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+fn draw(mut table: Table) -> String {
+    table.load_style(presets::NOTHING);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}

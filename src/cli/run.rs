@@ -1,0 +1,60 @@
+//! `seedbank run`.
+
+use serde_json::{Value, json};
+
+use super::output::{self, Report};
+use super::remote::Remote;
+use crate::client::Run;
+use crate::error::Result;
+use crate::model::RunInfo;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the runs on the server
+    List,
+    /// Show a run
+    Show(Which),
+    /// Delete a run with its generators and its stored snapshots
+    Delete(Which),
+}
+
+#[derive(clap::Args)]
+pub struct Which {
+    /// The run, in place of --run
+    name: Option<String>,
+}
+
+pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
+    Ok(Report::new(match command {
+        Command::List => {
+            let runs = remote.client().await?.list_runs().await?;
+            json!({ "runs": runs.iter().map(fields).collect::<Value>() })
+        }
+        Command::Show(which) => fields(&which.run(remote).await?.info().await?),
+        Command::Delete(which) => {
+            let run = which.run(remote).await?;
+            run.delete().await?;
+            json!({ "deleted": run.name() })
+        }
+    }))
+}
+
+impl Which {
+    async fn run(self, remote: &mut Remote) -> Result<Run> {
+        match self.name {
+            Some(name) => remote.named_run(&name).await,
+            None => remote.run().await,
+        }
+    }
+}
+
+fn fields(info: &RunInfo) -> Value {
+    json!({
+        "run": info.name,
+        "incarnation": info.incarnation.to_string(),
+        "root_seed": info.root_seed.map(|seed| seed.to_string()),
+        "generator_count": info.generator_count.to_string(),
+        "snapshot_count": info.snapshot_count.to_string(),
+        "created_at": output::time(info.created_at),
+    })
+}

@@ -1,0 +1,64 @@
+//! `seedbank serve`.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+use super::output::Report;
+use super::remote::DEFAULT_ADDRESS;
+use crate::error::{Result, error};
+use crate::server;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address to listen on. Port 0 picks a free one, which is logged
+    #[arg(long, value_name = "ADDR", env = "SEEDBANK_LISTEN", default_value = DEFAULT_ADDRESS)]
+    listen: String,
+    /// Where the state is kept. Created if it is missing
+    #[arg(long, value_name = "DIR", env = "SEEDBANK_DATA_DIR", default_value = "seedbank-data")]
+    data_dir: PathBuf,
+    /// How to write the log, which goes to stderr
+    #[arg(long, value_name = "FORMAT", env = "SEEDBANK_LOG_FORMAT", default_value = "text")]
+    log_format: LogFormat,
+    /// The least severe level to log. At debug, every call is logged
+    #[arg(long, value_name = "LEVEL", env = "SEEDBANK_LOG_LEVEL", default_value = "info")]
+    log_level: Level,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+pub async fn execute(args: Args) -> Result<Report> {
+    start_logging(args.log_format, args.log_level);
+    // Registered before anything else, so that a signal during start-up also ends in exit code 0.
+    let listen_for =
+        |kind| signal(kind).map_err(|cause| error!(Io, "cannot handle signals: {cause}"));
+    let mut terminate = listen_for(SignalKind::terminate())?;
+    let mut interrupt = listen_for(SignalKind::interrupt())?;
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    server::serve(&args.listen, &args.data_dir, stop).await?;
+    Ok(Report::raw(Vec::new()))
+}
+
+fn start_logging(format: LogFormat, level: Level) {
+    // HTTP/2's own debug output would drown ours.
+    let filter = Targets::new().with_default(level.min(Level::WARN)).with_target("seedbank", level);
+    let layer = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let layer = match format {
+        LogFormat::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+    };
+    // A program that embeds this command may have a subscriber of its own.
+    _ = tracing_subscriber::registry().with(filter).with(layer).try_init();
+}

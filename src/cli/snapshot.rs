@@ -1,0 +1,162 @@
+//! `seedbank snapshot`.
+
+use std::path::{Path, PathBuf};
+
+use clap::builder::NonEmptyStringValueParser;
+use serde_json::{Value, json};
+
+use super::output::{self, Report, about};
+use super::remote::Remote;
+use crate::client::Restore;
+use crate::error::Result;
+use crate::model::SnapshotInfo;
+use crate::snapshot::{Difference, Snapshot};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Store a cut of the run on the server
+    Create {
+        /// A label that the run has not used
+        label: String,
+    },
+    /// List the run's stored snapshots, oldest first
+    List,
+    /// Delete a stored snapshot
+    Delete {
+        /// The snapshot's label
+        label: String,
+    },
+    /// Write a cut of the run to a file
+    Save {
+        /// Replaced in one step if it exists
+        file: PathBuf,
+        /// Write this stored snapshot instead of a new cut
+        #[arg(long)]
+        label: Option<String>,
+    },
+    /// Replace a run with a snapshot, after storing what that overwrites
+    Restore(RestoreArgs),
+    /// Verify a snapshot file and show what it holds; needs no server
+    Inspect {
+        /// A file from `snapshot save`
+        file: PathBuf,
+    },
+    /// Name each field in which two files differ, and exit with 1 if any does; needs no server
+    Diff {
+        /// The first snapshot file
+        a: PathBuf,
+        /// The second snapshot file
+        b: PathBuf,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct RestoreArgs {
+    /// A file from `snapshot save`. It goes into --run, or else into the run that it names
+    #[arg(required_unless_present = "label", conflicts_with_all = ["label", "from_run"])]
+    file: Option<PathBuf>,
+    /// A stored snapshot
+    #[arg(long)]
+    label: Option<String>,
+    /// The run that stores --label, to fork it into --run
+    #[arg(long, value_name = "RUN", requires = "label", value_parser = NonEmptyStringValueParser::new())]
+    from_run: Option<String>,
+    /// Give a node a new label; may be repeated
+    #[arg(long, value_name = "OLD=NEW", value_parser = renaming)]
+    rename_node: Vec<(String, String)>,
+}
+
+pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
+    Ok(Report::new(match command {
+        Command::Create { label } => stored(&remote.run().await?.create_snapshot(&label).await?),
+        Command::List => {
+            let snapshots = remote.run().await?.list_snapshots().await?;
+            json!({ "snapshots": snapshots.iter().map(stored).collect::<Value>() })
+        }
+        Command::Delete { label } => {
+            remote.run().await?.delete_snapshot(&label).await?;
+            json!({ "deleted": label })
+        }
+        Command::Save { file, label } => save(&file, label, remote).await?,
+        Command::Restore(args) => restore(args, remote).await?,
+        Command::Inspect { file } => inspect(&Snapshot::load(file)?),
+        Command::Diff { a, b } => return Ok(diff(&Snapshot::load(a)?, &Snapshot::load(b)?)),
+    }))
+}
+
+async fn save(file: &Path, label: Option<String>, remote: &mut Remote) -> Result<Value> {
+    let run = remote.run().await?;
+    let snapshot = match label {
+        Some(label) => run.export_snapshot(&label).await?,
+        None => run.snapshot().await?,
+    };
+    snapshot.save(file)?;
+    Ok(json!({
+        "file": file.to_string_lossy(),
+        "run": snapshot.run(),
+        "generator_count": snapshot.generator_count().to_string(),
+        "key_count": snapshot.key_count().to_string(),
+    }))
+}
+
+async fn restore(args: RestoreArgs, remote: &mut Remote) -> Result<Value> {
+    let (run, mut what) = if let Some(file) = args.file {
+        let snapshot = Snapshot::load(file)?;
+        (remote.run_or(snapshot.run()).await?, Restore::from(snapshot))
+    } else {
+        let run = remote.run().await?;
+        let source = args.from_run.unwrap_or_else(|| run.name().to_owned());
+        (run, Restore::from_run(source, args.label.unwrap_or_default()))
+    };
+    for (old, new) in args.rename_node {
+        what = what.rename_node(old, new);
+    }
+    let restored = run.restore(what).await?;
+    Ok(json!({
+        "run": run.name(),
+        "incarnation": restored.incarnation.to_string(),
+        "undo_label": restored.undo_label,
+    }))
+}
+
+fn inspect(snapshot: &Snapshot) -> Value {
+    let contents = snapshot.contents();
+    let declared = contents.nodes.iter().flat_map(|(label, node)| {
+        let counts = node.device_counts.iter();
+        counts.map(move |(name, count)| json!({ "node": label, "type": name, "count": count }))
+    });
+    json!({
+        "run": snapshot.run(),
+        "label": snapshot.label(),
+        "created_at": output::time(snapshot.created_at()),
+        "format_version": snapshot.format_version(),
+        "sha256": snapshot.sha256(),
+        "root_seed": snapshot.root_seed().to_string(),
+        "seed_overrides": contents.seed_overrides,
+        "declared_devices": declared.collect::<Value>(),
+        "generators": snapshot.generators().iter().map(output::generator).collect::<Value>(),
+    })
+}
+
+fn diff(a: &Snapshot, b: &Snapshot) -> Report {
+    let row = |Difference { generator, field, left, right }| {
+        about(generator.as_ref(), json!({ "field": field, "a": left, "b": right }))
+    };
+    let rows: Vec<_> = a.diff(b).into_iter().map(row).collect();
+    let exit_code = u8::from(!rows.is_empty());
+    Report::new(json!({ "differences": rows })).with_exit_code(exit_code)
+}
+
+fn stored(info: &SnapshotInfo) -> Value {
+    json!({
+        "label": info.label,
+        "created_at": output::time(info.created_at),
+        "generator_count": info.generator_count.to_string(),
+        "key_count": info.key_count.to_string(),
+    })
+}
+
+fn renaming(text: &str) -> Result<(String, String), &'static str> {
+    let (old, new) = text.split_once('=').ok_or("expected OLD=NEW")?;
+    Ok((old.to_owned(), new.to_owned()))
+}

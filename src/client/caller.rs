@@ -1,0 +1,154 @@
+//! Makes calls on one run: carries its incarnation, and gives each change an id to retry under.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use tonic::transport::Channel;
+use tonic::{Status, client::Grpc};
+use tonic_prost::ProstCodec;
+
+use super::connection::Connection;
+use super::session::{Lanes, Session};
+use crate::error::{ErrorKind, Result, ensure};
+use crate::limits::MESSAGE_BYTES;
+use crate::wire::{Reply, Request, pb};
+
+#[derive(Debug)]
+pub struct Caller {
+    pub connection: Arc<Connection>,
+    pub run: String,
+    /// 0 until the run has been seen to exist.
+    incarnation: AtomicU64,
+    /// Opened by the first change.
+    session: Mutex<Option<Session>>,
+    lanes: Lanes,
+}
+
+impl Caller {
+    pub fn new(connection: Arc<Connection>, run: &str, incarnation: u64) -> Self {
+        let (run, incarnation) = (run.to_owned(), incarnation.into());
+        Self { connection, run, incarnation, session: Mutex::new(None), lanes: Lanes::new() }
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        self.incarnation.load(SeqCst)
+    }
+
+    pub async fn call<Q: Request>(&self, request: Q) -> Result<Q::Reply> {
+        self.call_with(request, unary).await
+    }
+
+    /// Makes a call that travels by way of `send`, which is given each attempt.
+    pub async fn call_with<Q: Request, F>(
+        &self,
+        request: Q,
+        send: impl Fn(Channel, Q) -> F,
+    ) -> Result<Q::Reply>
+    where
+        F: Future<Output = Result<Q::Reply, Status>>,
+    {
+        let deadline = self.connection.deadline();
+        if !Q::IS_CHANGE {
+            return self.exchange(request, None, deadline, send).await;
+        }
+        let lane = self.lanes.acquire().await;
+        let mut may_start_over = true;
+        loop {
+            let session = self.session(deadline).await?;
+            let (call_id, mut attempts) = (lane.next_call(session), 0);
+            let counted = |channel, request| {
+                attempts += 1;
+                send(channel, request)
+            };
+            let outcome = self.exchange(request.clone(), Some(call_id), deadline, counted).await;
+            if outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::SessionExpired) {
+                self.session.lock().await.take_if(|current| current.id == session);
+                // With no earlier attempt that could have landed, a new id is safe.
+                if attempts == 1 && std::mem::take(&mut may_start_over) {
+                    continue;
+                }
+            }
+            return outcome;
+        }
+    }
+
+    /// Follows the run into the incarnation that this caller's own restore or delete gave it.
+    pub fn adopt(&self, incarnation: u64) {
+        self.incarnation.store(incarnation, SeqCst);
+    }
+
+    pub async fn close(&self) {
+        let session = self.session.lock().await.take();
+        if let Some(session) = session {
+            self.close_session(&session).await;
+        }
+    }
+
+    async fn exchange<Q: Request, F>(
+        &self,
+        mut request: Q,
+        call_id: Option<pb::CallId>,
+        deadline: Instant,
+        mut send: impl FnMut(Channel, Q) -> F,
+    ) -> Result<Q::Reply>
+    where
+        F: Future<Output = Result<Q::Reply, Status>>,
+    {
+        request.address(&self.run, self.incarnation(), call_id);
+        let reply =
+            self.connection.retry(deadline, |channel| send(channel, request.clone())).await?;
+        if request.incarnation() == 0 && reply.incarnation() != 0 {
+            self.pin(reply.incarnation())?;
+        }
+        Ok(reply)
+    }
+
+    /// The server cannot check calls sent before any incarnation was known, so two of them that
+    /// straddle a restore are caught here.
+    fn pin(&self, seen: u64) -> Result<()> {
+        let pinned =
+            self.incarnation.compare_exchange(0, seen, SeqCst, SeqCst).err().unwrap_or(seen);
+        ensure!(
+            pinned == seen,
+            StaleIncarnation,
+            "run {:?} was restored while this handle was joining it; join it again",
+            self.run
+        );
+        Ok(())
+    }
+
+    async fn session(&self, deadline: Instant) -> Result<u64> {
+        let mut current = self.session.lock().await;
+        if let Some(id) = current.as_mut().and_then(Session::touch) {
+            return Ok(id);
+        }
+        let opened =
+            self.exchange(pb::OpenSessionRequest::default(), None, deadline, unary).await?;
+        Ok(current.insert(Session::new(&opened)).id)
+    }
+
+    /// One attempt is enough, since a session that is left open expires.
+    fn close_session(&self, session: &Session) -> impl Future<Output = ()> + use<> {
+        let request =
+            pb::CloseSessionRequest { run: self.run.clone(), incarnation: 0, session: session.id };
+        let connection = self.connection.clone();
+        async move { connection.try_once(|channel| unary(channel, request)).await }
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if let Some(session) = self.session.get_mut().take() {
+            self.connection.runtime.spawn(self.close_session(&session));
+        }
+    }
+}
+
+async fn unary<Q: Request>(channel: Channel, request: Q) -> Result<Q::Reply, Status> {
+    let path = format!("/{}/{}", Q::SERVICE, Q::METHOD).try_into().expect("names are ASCII");
+    let mut grpc = Grpc::new(channel).max_decoding_message_size(MESSAGE_BYTES);
+    grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
+    Ok(grpc.unary(tonic::Request::new(request), path, ProstCodec::default()).await?.into_inner())
+}

@@ -1,0 +1,174 @@
+//! Taking snapshots and restoring them.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use futures_util::stream;
+use tonic::Status;
+use tonic::transport::Channel;
+
+use super::{Run, all_pages};
+use crate::blocking;
+use crate::error::{Result, ensure};
+use crate::model::names::{check_name, run_name};
+use crate::model::{Restored, SnapshotInfo};
+use crate::snapshot::Snapshot;
+use crate::wire::pb::{self, snapshot_service_client::SnapshotServiceClient};
+use crate::wire::{pieces, required};
+
+/// What to restore. A [`Snapshot`] converts into one.
+///
+/// ```
+/// let fork = seedbank::Restore::from_run("exp42", "step-100").rename_node("node0", "spare");
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Restore {
+    source: Source,
+    renames: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+enum Source {
+    Given(Box<Snapshot>),
+    Stored { other_run: Option<String>, label: String },
+}
+
+impl Restore {
+    /// A snapshot that the run itself has stored.
+    pub fn from_label(label: impl Into<String>) -> Self {
+        Self::new(Source::Stored { other_run: None, label: label.into() })
+    }
+
+    /// A snapshot that another run has stored, which makes a fork of that run.
+    pub fn from_run(run: impl Into<String>, label: impl Into<String>) -> Self {
+        Self::new(Source::Stored { other_run: Some(run.into()), label: label.into() })
+    }
+
+    /// Gives one of the snapshot's nodes a new label. It draws what it would have drawn under
+    /// the old one, on devices first used later too.
+    pub fn rename_node(mut self, old: impl Into<String>, new: impl Into<String>) -> Self {
+        self.renames.push((old.into(), new.into()));
+        self
+    }
+
+    fn new(source: Source) -> Self {
+        Self { source, renames: Vec::new() }
+    }
+}
+
+impl From<Snapshot> for Restore {
+    fn from(snapshot: Snapshot) -> Self {
+        Self::new(Source::Given(Box::new(snapshot)))
+    }
+}
+
+impl Run {
+    /// Stores a consistent cut of the run on the server, under a label that is not taken.
+    pub async fn create_snapshot(&self, label: &str) -> Result<SnapshotInfo> {
+        let request = pb::CreateSnapshotRequest { label: label.to_owned(), ..Default::default() };
+        required(self.caller.call(request).await?.info, "snapshot")?.try_into()
+    }
+
+    /// The run's stored snapshots, oldest first.
+    pub async fn list_snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        let mut snapshots: Vec<SnapshotInfo> = all_pages(|page_token| async {
+            let request = pb::ListSnapshotsRequest { page_token, ..Default::default() };
+            let page = self.caller.call(request).await?;
+            Ok((page.snapshots, page.next_page_token))
+        })
+        .await?;
+        snapshots.sort_by_key(|snapshot| snapshot.created_at);
+        Ok(snapshots)
+    }
+
+    /// Removes a stored snapshot.
+    pub async fn delete_snapshot(&self, label: &str) -> Result<()> {
+        let request = pb::DeleteSnapshotRequest { label: label.to_owned(), ..Default::default() };
+        self.caller.call(request).await.map(drop)
+    }
+
+    /// Takes a consistent cut of the run now, without storing it on the server.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        self.export(String::new()).await
+    }
+
+    /// Fetches a stored snapshot.
+    pub async fn export_snapshot(&self, label: &str) -> Result<Snapshot> {
+        check_name("snapshot label", label)?;
+        self.export(label.to_owned()).await
+    }
+
+    /// Replaces the run with a snapshot, all or nothing, after storing what it overwrites.
+    ///
+    /// This handle and its clones move on to the new incarnation. All others become stale.
+    pub async fn restore(&self, what: impl Into<Restore>) -> Result<Restored> {
+        let Restore { source, renames } = what.into();
+        let mut rename_nodes = BTreeMap::new();
+        for (old, new) in renames {
+            ensure!(
+                !rename_nodes.contains_key(&old),
+                InvalidArgument,
+                "node {old:?} is renamed twice"
+            );
+            rename_nodes.insert(old, new);
+        }
+        let (incarnation, undo_label) = match source {
+            Source::Stored { other_run, label } => {
+                let source_run = run_name(other_run.as_deref().unwrap_or(self.name()))?.to_owned();
+                let request = pb::RestoreSnapshotRequest {
+                    label,
+                    source_run,
+                    rename_nodes,
+                    ..Default::default()
+                };
+                let reply = self.caller.call(request).await?;
+                (reply.incarnation, reply.undo_label)
+            }
+            Source::Given(snapshot) => {
+                let data = blocking::run(move || snapshot.to_json()).await?.into();
+                let request =
+                    pb::ImportSnapshotRequest { data, rename_nodes, ..Default::default() };
+                let reply = self.caller.call_with(request, upload).await?;
+                (reply.incarnation, reply.undo_label)
+            }
+        };
+        self.caller.adopt(incarnation);
+        Ok(Restored { incarnation, undo_label: Some(undo_label).filter(|label| !label.is_empty()) })
+    }
+
+    async fn export(&self, label: String) -> Result<Snapshot> {
+        let request = pb::ExportSnapshotRequest { label, ..Default::default() };
+        let file = self.caller.call_with(request, download).await?.data;
+        blocking::run(move || Snapshot::from_json(&file)).await?
+    }
+}
+
+/// Joins the pieces into one reply.
+async fn download(
+    channel: Channel,
+    request: pb::ExportSnapshotRequest,
+) -> Result<pb::ExportSnapshotResponse, Status> {
+    let mut messages =
+        SnapshotServiceClient::new(channel).export_snapshot(request).await?.into_inner();
+    let (mut incarnation, mut file) = (0, Vec::new());
+    while let Some(message) = messages.message().await? {
+        incarnation = message.incarnation;
+        file.extend_from_slice(&message.data);
+    }
+    Ok(pb::ExportSnapshotResponse { incarnation, data: file.into() })
+}
+
+/// Cuts one request into pieces.
+async fn upload(
+    channel: Channel,
+    mut first: pb::ImportSnapshotRequest,
+) -> Result<pb::ImportSnapshotResponse, Status> {
+    let file = mem::take(&mut first.data);
+    let rest = pieces(file).map(|data| pb::ImportSnapshotRequest { data, ..Default::default() });
+    let messages: Vec<_> = [first].into_iter().chain(rest).collect();
+    Ok(SnapshotServiceClient::new(channel)
+        .import_snapshot(stream::iter(messages))
+        .await?
+        .into_inner())
+}

@@ -1,0 +1,28 @@
+//! Bounds on what a caller may ask for. `docs/api.md` lists them for users.
+
+use std::time::Duration;
+
+/// Run names, generator names, node labels and snapshot labels.
+pub const NAME_BYTES: usize = 256;
+pub const DEVICE_TYPE_BYTES: usize = 64;
+/// Reservation keys and their prefixes.
+pub const KEY_BYTES: usize = 512;
+
+pub const DECLARED_TYPES: usize = 16;
+pub const DECLARED_DEVICES: u32 = 1024;
+pub const STATE_SLOTS: u32 = 4096;
+/// Keeps the reply within the 4 MiB that gRPC clients accept by default.
+pub const RANDOM_VALUES: u32 = 1 << 18;
+/// Requests in one batch or stream message.
+pub const BATCH_LENGTH: usize = 1 << 16;
+pub const PAGE_LENGTH: usize = 1000;
+
+/// Fits `SetRngStateAll` for 25,000 devices that have all drawn from their CPU engine.
+pub const MESSAGE_BYTES: usize = 64 << 20;
+pub const SNAPSHOT_FILE_BYTES: usize = 1 << 30;
+/// Snapshots of what a restore overwrote, per run.
+pub const UNDO_SNAPSHOTS: u64 = 5;
+
+pub const SESSIONS_PER_RUN: u64 = 100_000;
+pub const LANES_PER_SESSION: u32 = 64;
+pub const SESSION_IDLE: Duration = Duration::from_secs(3600);

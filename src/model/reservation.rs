@@ -1,0 +1,84 @@
+//! Asking for offsets, and getting them.
+
+use super::names::check_key;
+use crate::error::{Result, ensure};
+
+/// What to reserve. A plain `u64` count converts into one.
+///
+/// ```
+/// let request = seedbank::Reserve::new(50257).alignment(4).key("step17/slot3");
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Reserve {
+    pub(crate) count: u64,
+    pub(crate) alignment: u32,
+    pub(crate) key: Option<String>,
+    pub(crate) existing_only: bool,
+}
+
+impl Reserve {
+    /// Asks for `count` offsets: the 32-bit words that each GPU thread will use, not a number
+    /// of elements.
+    pub fn new(count: u64) -> Self {
+        Self { count, alignment: 1, key: None, existing_only: false }
+    }
+
+    /// Rounds the start and the length up to a multiple of this. PyTorch needs 4.
+    pub fn alignment(self, alignment: u32) -> Self {
+        Self { alignment: alignment.max(1), ..self }
+    }
+
+    /// Names the reservation, so that asking again returns the same range.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self { key: Some(key.into()), ..self }
+    }
+
+    /// Refuses a key that has not been reserved before.
+    pub fn existing_only(self) -> Self {
+        Self { existing_only: true, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(self.count > 0, InvalidArgument, "the count is 0; reserve one offset or more");
+        ensure!(
+            self.key.is_some() || !self.existing_only,
+            InvalidArgument,
+            "existing_only needs a key"
+        );
+        self.key.as_deref().map_or(Ok(()), |key| check_key("key", key))
+    }
+}
+
+impl From<u64> for Reserve {
+    fn from(count: u64) -> Self {
+        Self::new(count)
+    }
+}
+
+/// The offsets from `offset` up to but not including `offset + count`, in every subsequence of
+/// `seed`: what a kernel passes to `curand_init`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Reservation {
+    /// The Philox key.
+    pub seed: u64,
+    /// The first offset, in 32-bit words.
+    pub offset: u64,
+    /// The length, after rounding up to the alignment.
+    pub count: u64,
+}
+
+impl Reservation {
+    /// The first aligned range at or after `next`, unless it would pass 2^64 - 1. Wrapping
+    /// around would give offset 0 a second owner.
+    pub(crate) fn place(seed: u64, next: u64, count: u64, alignment: u32) -> Option<Self> {
+        let offset = next.checked_next_multiple_of(alignment.into())?;
+        let count = count.checked_next_multiple_of(alignment.into())?;
+        offset.checked_add(count).map(|_| Self { seed, offset, count })
+    }
+
+    pub(crate) fn end(&self) -> u64 {
+        self.offset + self.count
+    }
+}

@@ -1,0 +1,140 @@
+//! The 64-bit Mersenne Twister.
+//!
+//! `rand_mt` can neither import nor export words and a position, so the state lives here and
+//! the tests hold the output against that crate.
+
+use std::{array, fmt, str::FromStr};
+
+use super::seed_seq;
+use crate::error::{Error, Result, ensure, error};
+
+const WORDS: usize = 312;
+const MIDDLE: usize = 156;
+const LOW_BITS: u64 = (1 << 31) - 1;
+
+/// A `std::mt19937_64`, word for word as libstdc++ holds it. Unfit for secrets.
+///
+/// `Display` and `FromStr` use libstdc++'s text: 312 words, then the position.
+///
+/// ```
+/// // What `paddle.seed(42).random()` returns.
+/// let mut engine = seedbank::rng::Mt19937_64::from_seed_seq(42);
+/// assert_eq!(engine.next_u64(), 15673539002298030186);
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Mt19937_64 {
+    words: Box<[u64; WORDS]>,
+    position: usize,
+}
+
+impl Mt19937_64 {
+    /// Seeds as `std::mt19937_64(seed)` does.
+    pub fn from_seed(seed: u64) -> Self {
+        let mut words = Box::new([seed; WORDS]);
+        for i in 1..WORDS {
+            let mixed = words[i - 1] ^ (words[i - 1] >> 62);
+            words[i] = mixed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(i as u64);
+        }
+        Self { words, position: WORDS }
+    }
+
+    /// Seeds through `std::seed_seq({seed})`, as Paddle's generators do.
+    ///
+    /// Only the low 32 bits count: 42 and 2^32 + 42 give the same stream.
+    pub fn from_seed_seq(seed: u64) -> Self {
+        let halves = seed_seq::generate(seed as u32);
+        let word = |i: usize| u64::from(halves[2 * i]) | u64::from(halves[2 * i + 1]) << 32;
+        Self { words: Box::new(array::from_fn(word)), position: WORDS }
+    }
+
+    /// Resumes from 312 words and the index of the next one, 0 to 312.
+    pub fn from_parts(words: &[u64], position: usize) -> Result<Self> {
+        let words: [u64; WORDS] = words.try_into().map_err(|_| {
+            error!(InvalidArgument, "a CPU engine has {WORDS} words, not {}", words.len())
+        })?;
+        ensure!(
+            position <= WORDS,
+            InvalidArgument,
+            "a CPU engine's position is 0 to {WORDS}, not {position}"
+        );
+        // The twist never reads the low bits of the first word.
+        ensure!(
+            words[0] > LOW_BITS || words[1..].iter().any(|&word| word != 0),
+            InvalidArgument,
+            "the CPU engine's words are all zero, so it would draw nothing but zeros"
+        );
+        Ok(Self { words: Box::new(words), position })
+    }
+
+    /// The 312 state words.
+    pub fn words(&self) -> &[u64] {
+        &*self.words
+    }
+
+    /// The index of the next word. At 312, the next draw twists first.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// Draws one value.
+    pub fn next_u64(&mut self) -> u64 {
+        if self.position == WORDS {
+            self.twist();
+        }
+        let mut value = self.words[self.position];
+        self.position += 1;
+        value ^= (value >> 29) & 0x5555_5555_5555_5555;
+        value ^= (value << 17) & 0x71d6_7fff_eda6_0000;
+        value ^= (value << 37) & 0xfff7_eee0_0000_0000;
+        value ^ (value >> 43)
+    }
+
+    fn twist(&mut self) {
+        let words = &mut *self.words;
+        for i in 0..WORDS {
+            let joined = (words[i] & !LOW_BITS) | (words[(i + 1) % WORDS] & LOW_BITS);
+            let odd_term = (joined & 1) * 0xb502_6f5a_a966_19e9;
+            words[i] = words[(i + MIDDLE) % WORDS] ^ (joined >> 1) ^ odd_term;
+        }
+        self.position = 0;
+    }
+}
+
+impl fmt::Display for Mt19937_64 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for word in self.words() {
+            write!(f, "{word} ")?;
+        }
+        write!(f, "{}", self.position)
+    }
+}
+
+impl fmt::Debug for Mt19937_64 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mt19937_64")
+            .field("first_word", &self.words[0])
+            .field("position", &self.position)
+            .finish_non_exhaustive()
+    }
+}
+
+impl FromStr for Mt19937_64 {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = |(i, field): (usize, &str)| {
+            field.parse().map_err(|_| {
+                error!(InvalidArgument, "field {i} of the CPU engine is not a 64-bit number")
+            })
+        };
+        let fields: Vec<u64> =
+            text.split_whitespace().enumerate().map(parse).collect::<Result<_>>()?;
+        ensure!(
+            fields.len() == WORDS + 1,
+            InvalidArgument,
+            "a CPU engine is {WORDS} words and a position, not {} numbers",
+            fields.len()
+        );
+        Self::from_parts(&fields[..WORDS], fields[WORDS].try_into().unwrap_or(usize::MAX))
+    }
+}

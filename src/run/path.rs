@@ -1,0 +1,101 @@
+//! Where a record lives. Its key is its table's letter and then its path, whose parts are
+//! NUL-terminated texts and big-endian numbers, so that keys sort as their parts do.
+
+use bytes::{Buf, Bytes};
+
+use super::records::Record;
+use crate::error::{Error, Result, error};
+use crate::model::{Device, GeneratorKind};
+
+const DEVICE: &str = "d";
+const NAMED: &str = "n";
+
+#[derive(Clone, Default)]
+pub struct Path(Vec<u8>);
+
+impl Path {
+    pub fn run(name: &str) -> Self {
+        Self::default().text(name)
+    }
+
+    pub fn text(&self, text: &str) -> Self {
+        Self([&self.0, text.as_bytes(), b"\0"].concat())
+    }
+
+    /// A last part with no terminator, so that a prefix of the text is a prefix of the path.
+    pub fn tail(&self, text: &str) -> Self {
+        Self([&self.0, text.as_bytes()].concat())
+    }
+
+    pub fn number(&self, number: impl Into<u64>) -> Self {
+        Self([&self.0[..], &number.into().to_be_bytes()].concat())
+    }
+
+    pub fn generator(&self, kind: &GeneratorKind) -> Self {
+        match kind {
+            GeneratorKind::Named(name) => self.text(NAMED).text(name),
+            GeneratorKind::Device(device) => self
+                .devices()
+                .text(device.node())
+                .text(device.device_type())
+                .number(device.index().unsigned_abs()),
+        }
+    }
+
+    /// What the paths of all device generators start with.
+    pub fn devices(&self) -> Self {
+        self.text(DEVICE)
+    }
+
+    pub fn key<R: Record>(&self) -> Vec<u8> {
+        [&[R::TABLE], &self.0[..]].concat()
+    }
+}
+
+/// What a scan found of a path beyond its prefix. Each method takes one part off the front.
+pub struct Rest(Bytes);
+
+impl Rest {
+    pub fn new(bytes: Bytes) -> Self {
+        Self(bytes)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn text(&mut self) -> Result<String> {
+        let length = self.0.iter().position(|&byte| byte == 0).ok_or_else(malformed)?;
+        let text = self.0.split_to(length);
+        self.0.advance(1);
+        Self(text).tail()
+    }
+
+    pub fn tail(self) -> Result<String> {
+        String::from_utf8(self.0.into()).map_err(|_| malformed())
+    }
+
+    pub fn number(&mut self) -> Result<u64> {
+        self.0.try_get_u64().map_err(|_| malformed())
+    }
+
+    pub fn generator(&mut self) -> Result<GeneratorKind> {
+        match self.text()?.as_str() {
+            NAMED => Ok(GeneratorKind::Named(self.text()?)),
+            DEVICE => {
+                let node = self.text()?;
+                Ok(GeneratorKind::Device(self.device_on(&node)?))
+            }
+            _ => Err(malformed()),
+        }
+    }
+
+    /// A device whose node has already been taken off.
+    pub fn device_on(&mut self, node: &str) -> Result<Device> {
+        Device::new(&self.text()?, self.number()?.cast_signed())?.on_node(node)
+    }
+}
+
+fn malformed() -> Error {
+    error!(Storage, "the key of a stored record is malformed")
+}

@@ -1,0 +1,185 @@
+//! What is stored, as protobuf messages. These bytes outlive releases: add fields and tables,
+//! and never renumber or reuse one. Each comment gives the record's path after the run's name.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use prost::Message;
+
+pub trait Record: Message + Default {
+    /// The first byte of the keys of all such records.
+    const TABLE: u8;
+}
+
+macro_rules! tables {
+    ($($letter:literal => $record:ty,)+) => {
+        $(impl Record for $record { const TABLE: u8 = $letter; })+
+    };
+}
+
+tables! {
+    b'c' => SnapshotChunk,
+    b'd' => Seeding,
+    b'e' => Engine,
+    b'g' => Generator,
+    b'h' => Header,
+    b'k' => Key,
+    b'l' => Label,
+    b'n' => Node,
+    b'p' => RetiredPrefix,
+    b's' => Slot,
+    b'x' => SessionCount,
+    b'y' => Session,
+    b'z' => Receipt,
+}
+
+/// No further path. A run exists exactly when it has one.
+#[derive(Message)]
+pub struct Header {
+    #[prost(fixed64, tag = "1")]
+    pub incarnation: u64,
+    #[prost(uint64, tag = "2")]
+    pub created_at_ms: u64,
+    #[prost(uint64, tag = "3")]
+    pub generator_count: u64,
+    #[prost(uint64, tag = "4")]
+    pub snapshot_count: u64,
+    /// The number in the label of the newest undo snapshot.
+    #[prost(uint64, tag = "5")]
+    pub last_undo: u64,
+}
+
+/// No further path. Decides the seed of a device on its first use.
+#[derive(Message)]
+pub struct Seeding {
+    #[prost(fixed64, optional, tag = "1")]
+    pub root_seed: Option<u64>,
+    /// Oldest first; the last one that matches wins.
+    #[prost(message, repeated, tag = "2")]
+    pub overrides: Vec<SeedOverride>,
+}
+
+#[derive(Message)]
+pub struct SeedOverride {
+    #[prost(string, optional, tag = "1")]
+    pub node: Option<String>,
+    #[prost(string, optional, tag = "2")]
+    pub device_type: Option<String>,
+    #[prost(fixed64, tag = "3")]
+    pub seed: u64,
+    #[prost(bool, tag = "4")]
+    pub distinct: bool,
+}
+
+/// The node's label.
+#[derive(Message)]
+pub struct Node {
+    #[prost(btree_map = "string, uint32", tag = "1")]
+    pub device_counts: BTreeMap<String, u32>,
+    /// The label that its devices derive their seeds from, if a restore renamed it.
+    #[prost(string, optional, tag = "2")]
+    pub derives_as: Option<String>,
+}
+
+/// The generator.
+#[derive(Message)]
+pub struct Generator {
+    #[prost(uint32, tag = "1")]
+    pub state_index: u32,
+    #[prost(uint32, tag = "2")]
+    pub state_count: u32,
+    /// For named generators, what `exist_ok` compares with.
+    #[prost(fixed64, optional, tag = "3")]
+    pub created_seed: Option<u64>,
+}
+
+/// The generator and the slot's index. An unkeyed reservation rewrites this and nothing else.
+#[derive(Message)]
+pub struct Slot {
+    #[prost(fixed64, tag = "1")]
+    pub seed: u64,
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    #[prost(uint64, tag = "3")]
+    pub key_count: u64,
+    /// The distinct lengths of the retired prefixes, so that a new key costs one lookup for each
+    /// length, however many prefixes there are.
+    #[prost(uint32, repeated, tag = "4")]
+    pub retired_lengths: Vec<u32>,
+}
+
+/// As its slot. Absent while the engine is as the slot's seed makes it.
+#[derive(Message)]
+pub struct Engine {
+    #[prost(fixed64, repeated, tag = "1")]
+    pub words: Vec<u64>,
+    #[prost(uint32, tag = "2")]
+    pub position: u32,
+}
+
+/// The slot and the key.
+#[derive(Message)]
+pub struct Key {
+    /// Kept with the key, since `Seed` changes the slot's.
+    #[prost(fixed64, tag = "1")]
+    pub seed: u64,
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    /// As asked for, before rounding.
+    #[prost(uint64, tag = "3")]
+    pub count: u64,
+    #[prost(uint32, tag = "4")]
+    pub alignment: u32,
+}
+
+/// The slot and the prefix.
+#[derive(Message)]
+pub struct RetiredPrefix {}
+
+/// The snapshot's label.
+#[derive(Message)]
+pub struct Label {
+    #[prost(uint64, tag = "1")]
+    pub created_at_ms: u64,
+    #[prost(uint64, tag = "2")]
+    pub generator_count: u64,
+    #[prost(uint64, tag = "3")]
+    pub key_count: u64,
+}
+
+/// The snapshot's label and the chunk's number.
+#[derive(Message)]
+pub struct SnapshotChunk {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub data: Bytes,
+}
+
+/// No further path.
+#[derive(Message)]
+pub struct SessionCount {
+    #[prost(uint64, tag = "1")]
+    pub open: u64,
+}
+
+/// The session's id.
+#[derive(Message)]
+pub struct Session {
+    #[prost(uint64, tag = "1")]
+    pub last_used_ms: u64,
+}
+
+/// The session's id and the lane. The outcome of the lane's last call.
+#[derive(Message)]
+pub struct Receipt {
+    #[prost(uint64, tag = "1")]
+    pub sequence: u64,
+    #[prost(fixed64, tag = "2")]
+    pub fingerprint: u64,
+    /// The encoded reply, unless the call was refused.
+    #[prost(bytes = "bytes", optional, tag = "3")]
+    pub reply: Option<Bytes>,
+    #[prost(string, tag = "4")]
+    pub refusal_reason: String,
+    #[prost(string, tag = "5")]
+    pub refusal_message: String,
+}

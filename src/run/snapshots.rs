@@ -1,0 +1,123 @@
+//! Snapshots stored under labels, and restoring.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::path::Path;
+use super::records::{Header, Label, SnapshotChunk};
+use super::{Page, PageRequest, Run, system_time};
+use crate::error::{Result, ensure};
+use crate::limits::UNDO_SNAPSHOTS;
+use crate::model::SnapshotInfo;
+use crate::model::names::{check_name, run_name};
+use crate::snapshot::Snapshot;
+
+const UNDO_PREFIX: &str = "before-restore-";
+/// Just under a power of two, which is what stores allocate in.
+const CHUNK_BYTES: usize = 255 << 10;
+
+impl Run<'_, '_> {
+    /// A consistent cut of the run, which is not stored.
+    pub fn cut(&mut self, label: Option<&str>) -> Result<Snapshot> {
+        self.header()?;
+        let contents = self.contents()?;
+        Ok(Snapshot::new(&self.name, label, system_time(self.now_ms), contents))
+    }
+
+    pub fn create_snapshot(&mut self, label: &str) -> Result<SnapshotInfo> {
+        check_name("snapshot label", label)?;
+        ensure!(
+            !label.starts_with(UNDO_PREFIX),
+            InvalidArgument,
+            "labels that start with {UNDO_PREFIX:?} are kept for what a restore overwrites"
+        );
+        let taken = self.txn.get::<Label>(&self.path.text(label))?.is_some();
+        ensure!(!taken, AlreadyExists, "run {:?} already has a snapshot {label:?}", self.name);
+        self.store_cut(label)
+    }
+
+    pub fn list_snapshots(&self, request: &PageRequest) -> Result<Page<SnapshotInfo>> {
+        let page = self.txn.page(&self.path, request)?;
+        page.try_map(|(mut rest, record)| Ok(summarize(rest.text()?, &record)))
+    }
+
+    /// Reads a snapshot of `source_run`, or of this run if that is empty.
+    pub fn load_snapshot(&self, source_run: &str, label: &str) -> Result<Snapshot> {
+        let run = if source_run.is_empty() { &self.name } else { run_name(source_run)? };
+        let mut stored = Vec::new();
+        for found in self.txn.scan_from::<SnapshotChunk>(&self.snapshot_path(run, label)?, &[]) {
+            stored.extend_from_slice(&found?.1.data);
+        }
+        Snapshot::from_stored(&stored)
+    }
+
+    pub fn delete_snapshot(&mut self, label: &str) -> Result<()> {
+        let path = self.snapshot_path(&self.name, label)?;
+        self.discard_snapshot(&path)
+    }
+
+    /// Replaces the run with `snapshot` under a new incarnation. Stored snapshots stay, and gain
+    /// one of what was overwritten, whose label is returned.
+    pub fn restore(
+        &mut self,
+        snapshot: Snapshot,
+        rename_nodes: &BTreeMap<String, String>,
+    ) -> Result<Option<String>> {
+        let contents = snapshot.into_contents().with_nodes_renamed(rename_nodes)?;
+        let overwritten = self.txn.get::<Header>(&self.path)?;
+        let undo_label = overwritten.map(|old| self.store_undo(old.last_undo + 1)).transpose()?;
+        self.install(contents)?;
+        let incarnation = self.random_token();
+        self.update_header(|header| header.incarnation = incarnation)?;
+        Ok(undo_label)
+    }
+
+    fn store_undo(&mut self, number: u64) -> Result<String> {
+        let label = format!("{UNDO_PREFIX}{number}");
+        self.store_cut(&label)?;
+        self.update_header(|header| header.last_undo = number)?;
+        if let Some(oldest) = number.checked_sub(UNDO_SNAPSHOTS) {
+            self.discard_snapshot(&self.path.text(&format!("{UNDO_PREFIX}{oldest}")))?;
+        }
+        Ok(label)
+    }
+
+    fn store_cut(&mut self, label: &str) -> Result<SnapshotInfo> {
+        let snapshot = self.cut(Some(label))?;
+        let path = self.path.text(label);
+        let stored = Bytes::from(snapshot.to_stored());
+        for (number, chunk) in (0_u32..).zip(stored.chunks(CHUNK_BYTES)) {
+            self.txn.put(&path.number(number), &SnapshotChunk { data: stored.slice_ref(chunk) });
+        }
+        let record = Label {
+            created_at_ms: self.now_ms,
+            generator_count: snapshot.generator_count(),
+            key_count: snapshot.key_count(),
+        };
+        self.txn.put(&path, &record);
+        self.update_header(|header| header.snapshot_count += 1)?;
+        Ok(summarize(label.to_owned(), &record))
+    }
+
+    /// Removes a snapshot if it is there.
+    fn discard_snapshot(&mut self, path: &Path) -> Result<()> {
+        let removed = self.txn.delete_under::<Label>(path)?;
+        self.txn.delete_under::<SnapshotChunk>(path)?;
+        self.update_header(|header| header.snapshot_count -= removed)
+    }
+
+    /// The path of a snapshot that has to exist.
+    fn snapshot_path(&self, run: &str, label: &str) -> Result<Path> {
+        check_name("snapshot label", label)?;
+        let path = Path::run(run).text(label);
+        let exists = self.txn.get::<Label>(&path)?.is_some();
+        ensure!(exists, NotFound, "run {run:?} has no snapshot {label:?}");
+        Ok(path)
+    }
+}
+
+fn summarize(label: String, record: &Label) -> SnapshotInfo {
+    let Label { created_at_ms, generator_count, key_count } = *record;
+    SnapshotInfo { label, created_at: system_time(created_at_ms), generator_count, key_count }
+}

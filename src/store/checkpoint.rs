@@ -1,0 +1,169 @@
+//! All records as of one commit, in redb.
+
+use std::fs::File;
+use std::iter;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use redb::{
+    Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
+};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{damaged, failed};
+use crate::error::{Error, Result, ensure};
+use crate::run::{Changes, Records, Scan};
+
+const FORMAT_VERSION: u64 = 1;
+const CACHE_BYTES: usize = 64 << 20;
+
+const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
+/// Each value has a checksum of its own, since redb verifies its pages only on opening.
+const RECORDS: TableDefinition<&[u8], (u32, &[u8])> = TableDefinition::new("records");
+type Reader = ReadOnlyTable<&'static [u8], (u32, &'static [u8])>;
+
+#[derive(Clone, Copy)]
+pub struct Meta {
+    /// Ties the journal to this database.
+    pub store_id: u64,
+    pub journal_sectors: u64,
+    /// The last commit that the database holds.
+    pub sequence: u64,
+}
+
+pub struct Checkpoint {
+    path: PathBuf,
+    meta: Meta,
+    /// Declared before the database, which must be dropped last to close cleanly.
+    reader: Reader,
+    database: Database,
+}
+
+impl Checkpoint {
+    /// Writes an empty database, over whatever `path` holds.
+    pub fn create(path: &Path, meta: Meta) -> Result<()> {
+        let create = || -> Result<(), redb::Error> {
+            File::create(path)?;
+            let database = Database::create(path)?;
+            commit(&database, meta, &Changes::new())?;
+            Ok(database.close()?)
+        };
+        create().map_err(|cause| failed("create", path, cause))
+    }
+
+    /// Opens the database after verifying all of it.
+    pub fn open(path: &Path) -> Result<Self> {
+        let database = Database::builder()
+            .set_cache_size(CACHE_BYTES)
+            .set_check_integrity_on_open(true)
+            .open(path)
+            .map_err(|cause| unreadable(path, cause))?;
+        let meta = read_meta(&database, path)?;
+        let reader = reader(&database).map_err(|cause| unreadable(path, cause))?;
+        let checkpoint = Self { path: path.to_owned(), meta, reader, database };
+        checkpoint.scan(&[], &[u8::MAX]).try_for_each(|record| record.map(drop))?;
+        Ok(checkpoint)
+    }
+
+    pub fn meta(&self) -> Meta {
+        self.meta
+    }
+
+    /// Durably applies `changes`, which bring the database up to commit `sequence`.
+    pub fn advance(&mut self, sequence: u64, changes: &Changes) -> Result<()> {
+        self.meta.sequence = sequence;
+        self.reader = commit(&self.database, self.meta, changes)
+            .and_then(|()| reader(&self.database))
+            .map_err(|cause| failed("write", &self.path, cause))?;
+        Ok(())
+    }
+
+    fn verified(&self, key: &[u8], (stated, value): (u32, &[u8])) -> Result<Bytes> {
+        if stated != checksum(key, value) {
+            return Err(damaged(&self.path, "a record fails its checksum"));
+        }
+        Ok(Bytes::copy_from_slice(value))
+    }
+}
+
+impl Records for Checkpoint {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let found = self.reader.get(key).map_err(|cause| unreadable(&self.path, cause))?;
+        found.map(|stored| self.verified(key, stored.value())).transpose()
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        match self.reader.range(start..end) {
+            Ok(range) => Box::new(range.map(|found| {
+                let (key, stored) = found.map_err(|cause| unreadable(&self.path, cause))?;
+                let value = self.verified(key.value(), stored.value())?;
+                Ok((Bytes::copy_from_slice(key.value()), value))
+            })),
+            Err(cause) => Box::new(iter::once(Err(unreadable(&self.path, cause)))),
+        }
+    }
+}
+
+fn commit(database: &Database, meta: Meta, changes: &Changes) -> Result<(), redb::Error> {
+    let mut transaction = database.begin_write()?;
+    // With one phase, redb takes damage to the last commit for a torn write and drops it.
+    transaction.set_two_phase_commit(true);
+    write_meta(&transaction, meta)?;
+    let mut records = transaction.open_table(RECORDS)?;
+    for (key, change) in changes {
+        match change {
+            Some(value) => records.insert(&**key, (checksum(key, value), &**value))?,
+            None => records.remove(&**key)?,
+        };
+    }
+    drop(records);
+    Ok(transaction.commit()?)
+}
+
+fn write_meta(transaction: &WriteTransaction, meta: Meta) -> Result<(), redb::Error> {
+    let mut table = transaction.open_table(META)?;
+    table.insert("format_version", FORMAT_VERSION)?;
+    table.insert("store_id", meta.store_id)?;
+    table.insert("journal_sectors", meta.journal_sectors)?;
+    table.insert("sequence", meta.sequence)?;
+    Ok(())
+}
+
+fn read_meta(database: &Database, path: &Path) -> Result<Meta> {
+    let read = |name: &str| -> Result<Option<u64>, redb::Error> {
+        Ok(database.begin_read()?.open_table(META)?.get(name)?.map(|found| found.value()))
+    };
+    let field = |name: &str| {
+        let value = read(name).map_err(|cause| unreadable(path, cause))?;
+        value.ok_or_else(|| damaged(path, format!("it has no {name}")))
+    };
+    let version = field("format_version")?;
+    ensure!(
+        version == FORMAT_VERSION,
+        Storage,
+        "{} has format version {version}, and this seedbank reads {FORMAT_VERSION}; upgrade seedbank",
+        path.display()
+    );
+    Ok(Meta {
+        store_id: field("store_id")?,
+        journal_sectors: field("journal_sectors")?,
+        sequence: field("sequence")?,
+    })
+}
+
+fn reader(database: &Database) -> Result<Reader, redb::Error> {
+    Ok(database.begin_read()?.open_table(RECORDS)?)
+}
+
+fn checksum(key: &[u8], value: &[u8]) -> u32 {
+    xxh3_64_with_seed(value, xxh3_64(key)) as u32
+}
+
+/// Tells a file that cannot be reached from one whose contents are wrong.
+fn unreadable(path: &Path, cause: impl Into<redb::Error>) -> Error {
+    match cause.into() {
+        redb::Error::Io(cause) if cause.raw_os_error().is_some() => failed("read", path, cause),
+        cause @ redb::Error::DatabaseAlreadyOpen => failed("open", path, cause),
+        cause => damaged(path, cause),
+    }
+}

@@ -1,0 +1,57 @@
+//! The one mapping between errors and gRPC statuses.
+
+use std::collections::HashMap;
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use super::pb;
+use crate::error::{Error, ErrorKind};
+
+/// The domain of our `google.rpc.ErrorInfo`.
+const DOMAIN: &str = "seedbank";
+
+fn code(kind: ErrorKind) -> Code {
+    match kind {
+        ErrorKind::InvalidArgument | ErrorKind::InvalidSnapshot => Code::InvalidArgument,
+        ErrorKind::NotFound => Code::NotFound,
+        ErrorKind::AlreadyExists => Code::AlreadyExists,
+        ErrorKind::OutOfRange => Code::OutOfRange,
+        ErrorKind::StaleIncarnation | ErrorKind::KeyRetired | ErrorKind::SessionExpired => {
+            Code::FailedPrecondition
+        }
+        ErrorKind::LimitExceeded => Code::ResourceExhausted,
+        ErrorKind::Unavailable | ErrorKind::Storage => Code::Unavailable,
+        ErrorKind::Io | ErrorKind::Internal => Code::Internal,
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let details = ErrorDetails::with_error_info(error.kind().reason(), DOMAIN, HashMap::new());
+        Self::with_error_details(code(error.kind()), error.to_string(), details)
+    }
+}
+
+/// The error that a seedbank server put in `status`, unless the transport or a proxy made it.
+pub fn refusal_in(status: &Status) -> Option<Error> {
+    let info = status.get_details_error_info().filter(|info| info.domain == DOMAIN)?;
+    Some(Error::from_reason(&info.reason, status.message()))
+}
+
+impl From<Error> for pb::Refusal {
+    fn from(error: Error) -> Self {
+        let kind = error.kind();
+        Self {
+            code: code(kind).into(),
+            reason: kind.reason().to_owned(),
+            message: error.to_string(),
+        }
+    }
+}
+
+impl From<pb::Refusal> for Error {
+    fn from(refusal: pb::Refusal) -> Self {
+        Self::from_reason(&refusal.reason, refusal.message)
+    }
+}
