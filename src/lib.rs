@@ -33,6 +33,8 @@ mod run;
 mod server;
 mod snapshot;
 mod store;
+#[cfg(test)]
+mod testing;
 mod text;
 mod wire;
 
