@@ -1,0 +1,63 @@
+//! What users stored with format version 1 opens, whole. `data/v1/make.sh` wrote the fixtures,
+//! and the values here follow from its commands and the reference data.
+
+use std::fs;
+
+use seedbank::ErrorKind::*;
+use seedbank::{GeneratorId, Reserve, Restore, Run, Snapshot};
+use tempfile::TempDir;
+
+use crate::harness::*;
+
+async fn assert_is_the_fixture(run: &Run) {
+    let stored = Snapshot::load(data_file("v1/snapshot.json")).unwrap();
+    assert_eq!(run.snapshot().await.unwrap().diff(&stored), []);
+
+    let dropout = run.ensure_random_seed_generator("dropout", 42).await.unwrap();
+    let key = |name| Reserve::new(5).alignment(4).key(name);
+    assert_refused(dropout.reserve(key("step1/a")).await, KeyRetired, "step1/");
+    assert_eq!(dropout.reserve(key("step2/é")).await.unwrap().offset, 16);
+    assert_eq!(dropout.reserve(1).await.unwrap().offset, 24);
+    // Paddle's second draw for seed 42.
+    assert_eq!(dropout.random().await, Ok(15265596833508273048));
+    assert_eq!(dropout.at_state_index(1).initial_seed().await, Ok((1 << 53) + 1));
+
+    let seed = async |id: GeneratorId| run.generator(id).initial_seed().await;
+    assert_eq!(seed(GeneratorId::named("zero").unwrap()).await, Ok(0));
+    assert_eq!(seed(device("xpu:5", "node0").into()).await, Ok(u64::MAX));
+    // From the derivation vectors. The second device was never used, and its node is renamed.
+    assert_eq!(seed(device("cuda:1", "node0").into()).await, Ok(4719095444010820826));
+    assert_eq!(seed(device("cuda:0", "spare").into()).await, Ok(5646139647706676090));
+    assert_refused(seed(device("cuda:2", "node0").into()).await, OutOfRange, "declared 2");
+}
+
+#[tokio::test]
+async fn a_version_1_snapshot_restores() {
+    let server = Server::start();
+    let run = server.run("").await;
+    run.restore(Snapshot::load(data_file("v1/snapshot.json")).unwrap()).await.unwrap();
+    assert_is_the_fixture(&run).await;
+}
+
+#[tokio::test]
+async fn a_version_1_data_directory_opens_with_its_journal_and_its_snapshots() {
+    let scratch = TempDir::new().unwrap();
+    fs::create_dir(scratch.path().join("data")).unwrap();
+    for name in ["data/journal", "data/state.redb"] {
+        fs::copy(data_file("v1").join(name), scratch.path().join(name)).unwrap();
+    }
+    let server = Server::start_in(scratch);
+    let run = server.run("fixture").await;
+    assert_is_the_fixture(&run).await;
+    run.restore(Restore::from_label("stored")).await.unwrap();
+    assert_is_the_fixture(&run).await;
+}
+
+#[test]
+fn a_version_1_state_file_imports() {
+    let server = Server::start();
+    fs::copy(data_file("v1/state.json"), server.path("state.json")).unwrap();
+    server.json("state import --device cpu --file state.json");
+    assert_eq!(server.json("generator show --device cpu")["offset"], "24");
+    assert_eq!(server.json("generator random --device cpu")["values"][0], "15265596833508273048");
+}

@@ -1,0 +1,116 @@
+//! Servers killed under load.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+use seedbank::rng::Mt19937_64;
+use seedbank::{Generator, Reserve};
+use serde_json::Value;
+
+use crate::harness::*;
+
+#[derive(Default)]
+struct Load {
+    done: AtomicBool,
+    calls: AtomicU64,
+}
+
+impl Load {
+    /// Stops the server again and again, each time after some more calls have been answered.
+    fn disturb(&self, server: &mut Server, rounds: u32, most_calls_between: u64) {
+        let mut random = rand_mt::Mt64::new(2026);
+        for round in 0..rounds {
+            let target = self.calls.load(SeqCst) + 1 + random.next_u64() % most_calls_between;
+            let started = Instant::now();
+            while self.calls.load(SeqCst) < target && started.elapsed() < PATIENCE {
+                thread::sleep(Duration::from_micros(200));
+            }
+            server.stop(if round % 5 == 4 { Signal::TERM } else { Signal::KILL });
+            server.resume();
+        }
+        self.done.store(true, SeqCst);
+    }
+}
+
+async fn work(generator: Generator, task: u64, load: Arc<Load>) -> (Vec<(u64, u64)>, Vec<u64>) {
+    let (mut ranges, mut draws) = (Vec::new(), Vec::new());
+    for step in (0..).take_while(|_| !load.done.load(SeqCst)) {
+        let request = Reserve::new(1 + step % 7);
+        let request = if step % 3 == 0 { request.key(format!("{task}/{step}")) } else { request };
+        ranges.push(generator.reserve(request).await.map(|it| (it.offset, it.count)).unwrap());
+        if step % 4 == 0 {
+            draws.push(generator.random().await.unwrap());
+        }
+        load.calls.fetch_add(1, SeqCst);
+    }
+    (ranges, draws)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn retrying_clients_see_no_gap_and_no_overlap_across_crashes() {
+    let (mut server, load) = (Server::start(), Arc::new(Load::default()));
+    let mut tasks = Vec::new();
+    for client in 0..8 {
+        let generator = server.run("").await.ensure_random_seed_generator("g", 7).await.unwrap();
+        for task in 0..4 {
+            tasks.push(tokio::spawn(work(generator.clone(), client * 4 + task, load.clone())));
+        }
+    }
+    load.disturb(&mut server, 20, 1500);
+
+    let (mut ranges, mut draws) = (Vec::new(), Vec::new());
+    for task in tasks {
+        let (its_ranges, its_draws) = task.await.unwrap();
+        ranges.extend(its_ranges);
+        draws.extend(its_draws);
+    }
+    server.crash_and_resume();
+    let generator = server.run("").await.get_random_seed_generator("g").await.unwrap();
+    assert_tiles(ranges, generator.info().await.unwrap().offset);
+
+    let mut engine = Mt19937_64::from_seed_seq(7);
+    let mut expected: Vec<_> = draws.iter().map(|_| engine.next_u64()).collect();
+    expected.sort_unstable();
+    draws.sort_unstable();
+    assert!(draws == expected, "a draw was lost or repeated");
+    assert_eq!(generator.get_state().await.unwrap().cpu_engine(), engine);
+}
+
+#[test]
+fn worker_processes_see_no_gap_and_no_overlap_across_crashes() {
+    let (mut server, load) = (Server::start(), Load::default());
+    let scratch = server.path("");
+    let line = format!("reserve --device cuda:0 --count 3 -o json --endpoint {}", server.address);
+    let work = || {
+        let mut ranges = Vec::new();
+        while !load.done.load(SeqCst) {
+            let output = Output::of(&mut seedbank(&scratch, &line));
+            // A command that starts while the server is down has sent nothing.
+            if !output.stderr.contains("cannot reach") {
+                let range: Value = serde_json::from_str(&output.success()).unwrap();
+                ranges.push((number(&range["offset"]), number(&range["count"])));
+                load.calls.fetch_add(1, SeqCst);
+            }
+        }
+        ranges
+    };
+    let ranges = thread::scope(|scope| {
+        let workers: Vec<_> = (0..8).map(|_| scope.spawn(work)).collect();
+        load.disturb(&mut server, 8, 20);
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    assert_tiles(ranges, number(&server.json("generator show --device cuda:0")["offset"]));
+}
+
+#[test]
+fn the_crash_and_restore_example_replays_exactly() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/crash-and-restore.sh");
+    let printed = Output::of(Command::new("bash").args([script, BINARY])).success();
+    assert!(printed.contains("no differences"), "{printed}");
+    // Four steps of 50260 on each of eight GPUs.
+    assert_eq!(printed.matches(" 201040 ").count(), 8, "{printed}");
+}

@@ -1,0 +1,15 @@
+//! The real binary, driven through the Rust client, raw gRPC and the command line.
+
+mod cli;
+mod compatibility;
+mod crashes;
+mod devices;
+mod generators;
+mod grpc;
+mod harness;
+mod lifecycle;
+mod proxy;
+mod reservations;
+mod retries;
+mod snapshot_files;
+mod snapshots;
