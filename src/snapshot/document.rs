@@ -1,5 +1,6 @@
 //! The envelope around a snapshot's contents: format, version, origin and checksum.
 
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use jiff::Timestamp;
@@ -20,6 +21,9 @@ pub struct Document {
     /// Read by way of `Preamble`, and written by `Checksummed`.
     #[serde(default, skip_serializing, rename = "sha256")]
     _sha256: serde::de::IgnoredAny,
+    /// Computed at most once, since the canonical form of a large run takes seconds.
+    #[serde(skip)]
+    digest: OnceLock<String>,
     format: String,
     pub format_version: u32,
     pub run: String,
@@ -32,7 +36,7 @@ pub struct Document {
 
 #[derive(Serialize)]
 struct Checksummed<'a> {
-    sha256: String,
+    sha256: &'a str,
     #[serde(flatten)]
     document: &'a Document,
 }
@@ -49,6 +53,7 @@ impl Document {
     pub fn new(run: &str, label: Option<&str>, now: SystemTime, contents: Contents) -> Self {
         Self {
             _sha256: serde::de::IgnoredAny,
+            digest: OnceLock::new(),
             format: FORMAT.to_owned(),
             format_version: FORMAT_VERSION,
             run: run.to_owned(),
@@ -90,9 +95,11 @@ impl Document {
     }
 
     /// The hash of the RFC 8785 form of everything but the `sha256` field.
-    pub fn sha256(&self) -> String {
-        let canonical = serde_json_canonicalizer::to_vec(self).expect("map keys are strings");
-        hex::encode(Sha256::digest(canonical))
+    pub fn sha256(&self) -> &str {
+        self.digest.get_or_init(|| {
+            let canonical = serde_json_canonicalizer::to_vec(self).expect("map keys are strings");
+            hex::encode(Sha256::digest(canonical))
+        })
     }
 
     pub fn created_at(&self) -> Result<SystemTime> {

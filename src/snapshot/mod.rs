@@ -72,7 +72,7 @@ impl Snapshot {
     }
 
     /// The SHA-256 of the canonical form, in hexadecimal.
-    pub fn sha256(&self) -> String {
+    pub fn sha256(&self) -> &str {
         self.document.sha256()
     }
 
