@@ -8,19 +8,17 @@ use bytes::Bytes;
 use redb::{
     Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
 };
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::checked_file::CheckedFile;
 use super::{damaged, failed};
 use crate::error::{Error, Result, ensure};
 use crate::run::{Changes, Records, Scan};
 
 const FORMAT_VERSION: u64 = 1;
-const CACHE_BYTES: usize = 64 << 20;
 
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
-/// Each value has a checksum of its own, since redb verifies its pages only on opening.
-const RECORDS: TableDefinition<&[u8], (u32, &[u8])> = TableDefinition::new("records");
-type Reader = ReadOnlyTable<&'static [u8], (u32, &'static [u8])>;
+const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+type Reader = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
 #[derive(Clone, Copy)]
 pub struct Meta {
@@ -52,17 +50,21 @@ impl Checkpoint {
     }
 
     /// Opens the database after verifying all of it.
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, cache_bytes: usize) -> Result<Self> {
+        let file = File::options().read(true).write(true).open(path);
+        let file = file.map_err(|cause| failed("open", path, cause))?;
+        // redb would take an empty file for a new database.
+        if file.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+            return Err(damaged(path, "it is empty"));
+        }
         let database = Database::builder()
-            .set_cache_size(CACHE_BYTES)
+            .set_cache_size(cache_bytes)
             .set_check_integrity_on_open(true)
-            .open(path)
-            .map_err(|cause| unreadable(path, cause))?;
+            .create_with_backend(CheckedFile::new(file))
+            .map_err(|cause| classify("read", path, cause))?;
         let meta = read_meta(&database, path)?;
-        let reader = reader(&database).map_err(|cause| unreadable(path, cause))?;
-        let checkpoint = Self { path: path.to_owned(), meta, reader, database };
-        checkpoint.scan(&[], &[u8::MAX]).try_for_each(|record| record.map(drop))?;
-        Ok(checkpoint)
+        let reader = reader(&database).map_err(|cause| classify("read", path, cause))?;
+        Ok(Self { path: path.to_owned(), meta, reader, database })
     }
 
     pub fn meta(&self) -> Meta {
@@ -74,32 +76,24 @@ impl Checkpoint {
         self.meta.sequence = sequence;
         self.reader = commit(&self.database, self.meta, changes)
             .and_then(|()| reader(&self.database))
-            .map_err(|cause| failed("write", &self.path, cause))?;
+            .map_err(|cause| classify("write", &self.path, cause))?;
         Ok(())
-    }
-
-    fn verified(&self, key: &[u8], (stated, value): (u32, &[u8])) -> Result<Bytes> {
-        if stated != checksum(key, value) {
-            return Err(damaged(&self.path, "a record fails its checksum"));
-        }
-        Ok(Bytes::copy_from_slice(value))
     }
 }
 
 impl Records for Checkpoint {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let found = self.reader.get(key).map_err(|cause| unreadable(&self.path, cause))?;
-        found.map(|stored| self.verified(key, stored.value())).transpose()
+        let found = self.reader.get(key).map_err(|cause| classify("read", &self.path, cause))?;
+        Ok(found.map(|value| Bytes::copy_from_slice(value.value())))
     }
 
     fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
         match self.reader.range(start..end) {
             Ok(range) => Box::new(range.map(|found| {
-                let (key, stored) = found.map_err(|cause| unreadable(&self.path, cause))?;
-                let value = self.verified(key.value(), stored.value())?;
-                Ok((Bytes::copy_from_slice(key.value()), value))
+                let (key, value) = found.map_err(|cause| classify("read", &self.path, cause))?;
+                Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
             })),
-            Err(cause) => Box::new(iter::once(Err(unreadable(&self.path, cause)))),
+            Err(cause) => Box::new(iter::once(Err(classify("read", &self.path, cause)))),
         }
     }
 }
@@ -112,7 +106,7 @@ fn commit(database: &Database, meta: Meta, changes: &Changes) -> Result<(), redb
     let mut records = transaction.open_table(RECORDS)?;
     for (key, change) in changes {
         match change {
-            Some(value) => records.insert(&**key, (checksum(key, value), &**value))?,
+            Some(value) => records.insert(&**key, &**value)?,
             None => records.remove(&**key)?,
         };
     }
@@ -134,7 +128,7 @@ fn read_meta(database: &Database, path: &Path) -> Result<Meta> {
         Ok(database.begin_read()?.open_table(META)?.get(name)?.map(|found| found.value()))
     };
     let field = |name: &str| {
-        let value = read(name).map_err(|cause| unreadable(path, cause))?;
+        let value = read(name).map_err(|cause| classify("read", path, cause))?;
         value.ok_or_else(|| damaged(path, format!("it has no {name}")))
     };
     let version = field("format_version")?;
@@ -155,15 +149,10 @@ fn reader(database: &Database) -> Result<Reader, redb::Error> {
     Ok(database.begin_read()?.open_table(RECORDS)?)
 }
 
-fn checksum(key: &[u8], value: &[u8]) -> u32 {
-    xxh3_64_with_seed(value, xxh3_64(key)) as u32
-}
-
 /// Tells a file that cannot be reached from one whose contents are wrong.
-fn unreadable(path: &Path, cause: impl Into<redb::Error>) -> Error {
+fn classify(action: &str, path: &Path, cause: impl Into<redb::Error>) -> Error {
     match cause.into() {
-        redb::Error::Io(cause) if cause.raw_os_error().is_some() => failed("read", path, cause),
-        cause @ redb::Error::DatabaseAlreadyOpen => failed("open", path, cause),
+        redb::Error::Io(cause) if cause.raw_os_error().is_some() => failed(action, path, cause),
         cause => damaged(path, cause),
     }
 }

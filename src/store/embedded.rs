@@ -14,6 +14,7 @@ use crate::run::{Changes, Overlay, Records, Scan};
 
 /// 1 MiB. Also bounds `recent`, and so the time that a checkpoint holds up replies.
 const JOURNAL_SECTORS: u64 = 2048;
+const CACHE_BYTES: usize = 64 << 20;
 
 pub struct EmbeddedStore {
     checkpoint: Checkpoint,
@@ -28,13 +29,17 @@ pub struct EmbeddedStore {
 impl EmbeddedStore {
     /// Opens or creates the store. It has exactly the acknowledged state, or this fails.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::open_sized(path, JOURNAL_SECTORS)
+        Self::open_sized(path, JOURNAL_SECTORS, CACHE_BYTES)
     }
 
     /// The journal's size matters only for a new store.
-    pub(super) fn open_sized(path: &Path, journal_sectors: u64) -> Result<Self> {
+    pub(super) fn open_sized(
+        path: &Path,
+        journal_sectors: u64,
+        cache_bytes: usize,
+    ) -> Result<Self> {
         let directory = Directory::open(path, journal_sectors)?;
-        let checkpoint = Checkpoint::open(&directory.checkpoint())?;
+        let checkpoint = Checkpoint::open(&directory.checkpoint(), cache_bytes)?;
         let (journal, commits) = Journal::open(&directory.journal(), checkpoint.meta())?;
         let mut store = Self {
             last_sequence: checkpoint.meta().sequence + commits.len() as u64,

@@ -1,5 +1,6 @@
 //! Making changes durable.
 
+mod checked_file;
 mod checkpoint;
 mod directory;
 mod embedded;

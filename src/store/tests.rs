@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -19,9 +20,9 @@ const DATABASE: &str = "state.redb";
 
 type State = BTreeMap<Bytes, Bytes>;
 
-/// The journal is small, so that a few commits fill it.
+/// The journal is small, so that a few commits fill it, and with no cache reads go to the disk.
 fn open(directory: &Path) -> Result<EmbeddedStore> {
-    EmbeddedStore::open_sized(directory, 16)
+    EmbeddedStore::open_sized(directory, 16, 0)
 }
 
 fn state(store: &EmbeddedStore) -> State {
@@ -180,6 +181,37 @@ fn a_flipped_bit_in_the_database_gives_the_exact_state_or_a_refusal() {
         }
         assert!(refusals > 0);
     }
+}
+
+#[test]
+fn damage_to_the_open_database_is_an_error_and_never_a_miss() {
+    let (directory, mut store) = used_store();
+    store.close().unwrap();
+    let expected = state(&store);
+    let files = Files::of(directory.path());
+    let mut refusals = 0;
+    // An error is final, so each case needs a store of its own.
+    for position in
+        (4096..files.0[DATABASE].len()).step_by(4096).flat_map(|page| [page, page + 2, page + 60])
+    {
+        let directory = files.laid_out();
+        let store = open(directory.path()).unwrap();
+        let path = directory.path().join(DATABASE);
+        let Some(byte) = fs::read(&path).unwrap().get(position).copied() else { continue };
+        let file = fs::File::options().write(true).open(path).unwrap();
+        file.write_all_at(&[byte ^ 1], position as u64).unwrap();
+        for (key, value) in &expected {
+            match store.get(key) {
+                Ok(found) => assert_eq!(found.as_ref(), Some(value), "byte {position}"),
+                Err(refusal) => {
+                    assert!(refusal.to_string().contains("state.redb is damaged"), "{refusal}");
+                    refusals += 1;
+                    break;
+                }
+            }
+        }
+    }
+    assert!(refusals > 0);
 }
 
 #[test]
