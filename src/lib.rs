@@ -38,10 +38,10 @@ mod testing;
 mod text;
 mod wire;
 
-pub use client::{Client, ClientBuilder, Generator, Restore, Run};
+pub use client::{Client, ClientBuilder, Generator, Restore, Restored, Run};
 pub use error::{Error, ErrorKind, Result};
 pub use model::{
     Device, DeviceSet, DeviceState, GeneratorId, GeneratorInfo, GeneratorState, Reseeded,
-    Reservation, Reserve, Restored, RunInfo, SnapshotInfo,
+    Reservation, Reserve, RunInfo, SnapshotInfo,
 };
 pub use snapshot::{Difference, Snapshot};

@@ -67,10 +67,14 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
     Ok(Report::new(match command {
         Command::Create { name, seed, exist_ok } => {
             let generator = remote.run().await?.create(&name, seed, exist_ok).await?;
+            // One that existed may have been reseeded since it was created.
+            let seed = if exist_ok { generator.initial_seed().await? } else { seed };
             about(Some(generator.id()), json!({ "seed": seed.to_string() }))
         }
         Command::List => {
-            let generators = remote.run().await?.list_generators().await?;
+            let run = remote.run().await?;
+            let generators = run.list_generators().await?;
+            output::note_if_absent(&run);
             json!({ "generators": generators.iter().map(output::generator).collect::<Value>() })
         }
         Command::Show(target) => output::generator(&target.generator(remote).await?.info().await?),

@@ -8,6 +8,7 @@ use comfy_table::{Table, presets};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
+use crate::client::Run;
 use crate::error::{Result, error};
 use crate::model::{GeneratorId, GeneratorInfo, GeneratorKind};
 
@@ -65,6 +66,13 @@ impl Report {
 /// Unlike `eprintln!`, does not panic if stderr is closed.
 pub fn to_stderr(line: impl Display) {
     _ = writeln!(io::stderr(), "{line}");
+}
+
+/// An empty list is the truth about a run not yet written, and also what a typo gets.
+pub fn note_if_absent(listed: &Run) {
+    if listed.incarnation().is_none() {
+        to_stderr(format_args!("note: there is no run {:?}", listed.name()));
+    }
 }
 
 pub fn time(time: SystemTime) -> String {

@@ -17,7 +17,8 @@ pub struct Args {
     /// is picked, and a single generator keeps its offset
     #[arg(long, value_name = "N", value_parser = number::seed, allow_hyphen_values = true)]
     value: Option<u64>,
-    /// With --all, set the root seed, from which each device derives its own
+    /// With --all, give each device its own seed, derived from this one. Without --node and
+    /// --type, this sets the root seed and reseeds the CPUs too
     #[arg(long)]
     distinct: bool,
 }

@@ -3,10 +3,12 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
+use super::exit_code;
 use super::output::Report;
 use super::remote::DEFAULT_ADDRESS;
 use crate::error::{Result, error};
@@ -47,8 +49,24 @@ pub async fn execute(args: Args) -> Result<Report> {
             _ = interrupt.recv() => {}
         }
     };
-    server::serve(&args.listen, &args.data_dir, stop).await?;
-    Ok(Report::raw(Vec::new()))
+    raise_open_file_limit();
+    let nothing = Report::raw(Vec::new());
+    match (server::serve(&args.listen, &args.data_dir, stop).await, args.log_format) {
+        // The last line of a JSON log is the one that a collector must not drop.
+        (Err(cause), LogFormat::Json) => {
+            tracing::error!(reason = cause.kind().reason(), "{cause}");
+            Ok(nothing.with_exit_code(exit_code(cause.kind())))
+        }
+        (outcome, _) => outcome.map(|()| nothing),
+    }
+}
+
+/// Each worker holds a connection, and the usual soft limit is 1024.
+fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::warn!(%cause, "cannot raise the limit on open files");
+    }
 }
 
 fn start_logging(format: LogFormat, level: Level) {

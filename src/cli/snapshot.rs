@@ -70,7 +70,9 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
     Ok(Report::new(match command {
         Command::Create { label } => stored(&remote.run().await?.create_snapshot(&label).await?),
         Command::List => {
-            let snapshots = remote.run().await?.list_snapshots().await?;
+            let run = remote.run().await?;
+            let snapshots = run.list_snapshots().await?;
+            output::note_if_absent(&run);
             json!({ "snapshots": snapshots.iter().map(stored).collect::<Value>() })
         }
         Command::Delete { label } => {
@@ -114,7 +116,7 @@ async fn restore(args: RestoreArgs, remote: &mut Remote) -> Result<Value> {
     let restored = run.restore(what).await?;
     Ok(json!({
         "run": run.name(),
-        "incarnation": restored.incarnation.to_string(),
+        "incarnation": restored.run.incarnation().map(|token| token.to_string()),
         "undo_label": restored.undo_label,
     }))
 }
@@ -125,6 +127,9 @@ fn inspect(snapshot: &Snapshot) -> Value {
         let counts = node.device_counts.iter();
         counts.map(move |(name, count)| json!({ "node": label, "type": name, "count": count }))
     });
+    let renamed = contents.nodes.iter().filter_map(|(label, node)| {
+        node.derives_as.as_ref().map(|old| json!({ "node": label, "derives_as": old }))
+    });
     json!({
         "run": snapshot.run(),
         "label": snapshot.label(),
@@ -134,6 +139,7 @@ fn inspect(snapshot: &Snapshot) -> Value {
         "root_seed": snapshot.root_seed().to_string(),
         "seed_overrides": contents.seed_overrides,
         "declared_devices": declared.collect::<Value>(),
+        "renamed_nodes": renamed.collect::<Value>(),
         "generators": snapshot.generators().iter().map(output::generator).collect::<Value>(),
     })
 }

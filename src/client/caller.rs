@@ -1,7 +1,6 @@
 //! Makes calls on one run: carries its incarnation, and gives each change an id to retry under.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -11,16 +10,23 @@ use tonic_prost::ProstCodec;
 
 use super::connection::Connection;
 use super::session::{Lanes, Session};
-use crate::error::{ErrorKind, Result, ensure};
+use crate::error::{ErrorKind, Result};
 use crate::limits::MESSAGE_BYTES;
 use crate::wire::{Reply, Request, pb};
+
+/// The services whose changes replace the incarnation or survive its replacement.
+const OUTLAST_A_RESTORE: [&str; 2] =
+    [pb::run_service_server::SERVICE_NAME, pb::snapshot_service_server::SERVICE_NAME];
 
 #[derive(Debug)]
 pub struct Caller {
     pub connection: Arc<Connection>,
     pub run: String,
-    /// 0 until the run has been seen to exist.
-    incarnation: AtomicU64,
+    /// The first one seen, for good.
+    incarnation: OnceLock<u64>,
+    /// Held by a call that has no incarnation to send. The server cannot check such calls, so
+    /// two at once could land on either side of a restore.
+    joining: Mutex<()>,
     /// Opened by the first change.
     session: Mutex<Option<Session>>,
     lanes: Lanes,
@@ -28,12 +34,18 @@ pub struct Caller {
 
 impl Caller {
     pub fn new(connection: Arc<Connection>, run: &str, incarnation: u64) -> Self {
-        let (run, incarnation) = (run.to_owned(), incarnation.into());
-        Self { connection, run, incarnation, session: Mutex::new(None), lanes: Lanes::new() }
+        Self {
+            connection,
+            run: run.to_owned(),
+            incarnation: if incarnation == 0 { OnceLock::new() } else { incarnation.into() },
+            joining: Mutex::new(()),
+            session: Mutex::new(None),
+            lanes: Lanes::new(),
+        }
     }
 
-    pub fn incarnation(&self) -> u64 {
-        self.incarnation.load(SeqCst)
+    pub fn incarnation(&self) -> Option<u64> {
+        self.incarnation.get().copied()
     }
 
     pub async fn call<Q: Request>(&self, request: Q) -> Result<Q::Reply> {
@@ -69,14 +81,14 @@ impl Caller {
                 if attempts == 1 && std::mem::take(&mut may_start_over) {
                     continue;
                 }
+                // If the incarnation has ended, so has whatever the call did within it. Opening
+                // the next session reports that, which is the more useful thing to hear.
+                if !OUTLAST_A_RESTORE.contains(&Q::SERVICE) {
+                    self.session(deadline).await?;
+                }
             }
             return outcome;
         }
-    }
-
-    /// Follows the run into the incarnation that this caller's own restore or delete gave it.
-    pub fn adopt(&self, incarnation: u64) {
-        self.incarnation.store(incarnation, SeqCst);
     }
 
     pub async fn close(&self) {
@@ -96,27 +108,17 @@ impl Caller {
     where
         F: Future<Output = Result<Q::Reply, Status>>,
     {
-        request.address(&self.run, self.incarnation(), call_id);
+        let turn = match self.incarnation() {
+            Some(_) => None,
+            None => Some(self.joining.lock().await).filter(|_| self.incarnation().is_none()),
+        };
+        request.address(&self.run, self.incarnation().unwrap_or(0), call_id);
         let reply =
             self.connection.retry(deadline, |channel| send(channel, request.clone())).await?;
-        if request.incarnation() == 0 && reply.incarnation() != 0 {
-            self.pin(reply.incarnation())?;
+        if turn.is_some() && reply.incarnation() != 0 {
+            self.incarnation.get_or_init(|| reply.incarnation());
         }
         Ok(reply)
-    }
-
-    /// The server cannot check calls sent before any incarnation was known, so two of them that
-    /// straddle a restore are caught here.
-    fn pin(&self, seen: u64) -> Result<()> {
-        let pinned =
-            self.incarnation.compare_exchange(0, seen, SeqCst, SeqCst).err().unwrap_or(seen);
-        ensure!(
-            pinned == seen,
-            StaleIncarnation,
-            "run {:?} was restored while this handle was joining it; join it again",
-            self.run
-        );
-        Ok(())
     }
 
     async fn session(&self, deadline: Instant) -> Result<u64> {

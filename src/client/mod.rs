@@ -15,7 +15,7 @@ use std::time::Duration;
 use connection::Connection;
 pub use generator::Generator;
 pub use run::Run;
-pub use snapshots::Restore;
+pub use snapshots::{Restore, Restored};
 
 use crate::error::{Error, Result};
 use crate::model::RunInfo;
@@ -48,8 +48,8 @@ impl Client {
 
     /// A handle on a run, which need not exist yet. The empty name means `default`.
     ///
-    /// The handle keeps the first incarnation that it sees. To join the run again after someone
-    /// else has restored it, take a new handle.
+    /// The handle keeps the first incarnation that it sees. To join the run again after a
+    /// restore, take a new handle.
     pub fn run(&self, name: &str) -> Result<Run> {
         self.run_at_incarnation(name, 0)
     }

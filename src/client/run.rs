@@ -15,7 +15,8 @@ use crate::wire::{pb, required};
 /// A handle on one run, from [`Client::run`](crate::Client::run).
 ///
 /// Every call is retried until the client's timeout, and a retried change takes effect once.
-/// Once someone else restores or deletes the run, every call fails as
+/// A handle stays with the first incarnation that it sees: once the run is restored or deleted,
+/// even through this handle, every call on it and on its generators fails as
 /// [`StaleIncarnation`](crate::ErrorKind::StaleIncarnation).
 ///
 /// Clones share the incarnation and one reservation stream, so clone a handle rather than take
@@ -39,7 +40,7 @@ impl Run {
 
     /// The incarnation that this handle is bound to, once it has seen one.
     pub fn incarnation(&self) -> Option<u64> {
-        Some(self.caller.incarnation()).filter(|&incarnation| incarnation != 0)
+        self.caller.incarnation()
     }
 
     /// Summarizes the run.
@@ -47,11 +48,9 @@ impl Run {
         required(self.caller.call(pb::GetRunRequest::default()).await?.info, "run")?.try_into()
     }
 
-    /// Removes the run with its generators and its stored snapshots.
+    /// Removes the run with its generators and its stored snapshots. This handle becomes stale too.
     pub async fn delete(&self) -> Result<()> {
-        let reply = self.caller.call(pb::DeleteRunRequest::default()).await?;
-        self.caller.adopt(reply.incarnation);
-        Ok(())
+        self.caller.call(pb::DeleteRunRequest::default()).await.map(drop)
     }
 
     /// Frees the server's retry bookkeeping now. Dropping the last clone does that in the

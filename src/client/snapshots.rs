@@ -10,8 +10,8 @@ use tonic::transport::Channel;
 use super::{Run, all_pages};
 use crate::blocking;
 use crate::error::{Result, ensure};
+use crate::model::SnapshotInfo;
 use crate::model::names::{check_name, run_name};
-use crate::model::{Restored, SnapshotInfo};
 use crate::snapshot::Snapshot;
 use crate::wire::pb::{self, snapshot_service_client::SnapshotServiceClient};
 use crate::wire::{pieces, required};
@@ -32,6 +32,16 @@ pub struct Restore {
 enum Source {
     Given(Box<Snapshot>),
     Stored { other_run: Option<String>, label: String },
+}
+
+/// The outcome of a restore.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Restored {
+    /// A handle on the run's new incarnation.
+    pub run: Run,
+    /// The snapshot that holds what was overwritten, unless the run did not exist.
+    pub undo_label: Option<String>,
 }
 
 impl Restore {
@@ -101,7 +111,8 @@ impl Run {
 
     /// Replaces the run with a snapshot, all or nothing, after storing what it overwrites.
     ///
-    /// This handle and its clones move on to the new incarnation. All others become stale.
+    /// Every handle on the overwritten run becomes stale, this one too, so that no task carries
+    /// on unawares with rewound offsets. Go on with [`Restored::run`].
     pub async fn restore(&self, what: impl Into<Restore>) -> Result<Restored> {
         let Restore { source, renames } = what.into();
         let mut rename_nodes = BTreeMap::new();
@@ -133,8 +144,8 @@ impl Run {
                 (reply.incarnation, reply.undo_label)
             }
         };
-        self.caller.adopt(incarnation);
-        Ok(Restored { incarnation, undo_label: Some(undo_label).filter(|label| !label.is_empty()) })
+        let run = Self::new(self.caller.connection.clone(), self.name(), incarnation);
+        Ok(Restored { run, undo_label: Some(undo_label).filter(|label| !label.is_empty()) })
     }
 
     async fn export(&self, label: String) -> Result<Snapshot> {

@@ -63,13 +63,3 @@ pub struct Reseeded {
     /// How many generators already in use were reseeded.
     pub generator_count: u64,
 }
-
-/// The outcome of a restore.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Restored {
-    /// The run's new incarnation.
-    pub incarnation: u64,
-    /// The snapshot that holds what was overwritten, unless the run did not exist.
-    pub undo_label: Option<String>,
-}

@@ -11,6 +11,6 @@ pub use device::{Device, DeviceSet};
 pub(crate) use device::{check_device_counts, device_type};
 pub use generator::GeneratorId;
 pub(crate) use generator::GeneratorKind;
-pub use info::{GeneratorInfo, Reseeded, Restored, RunInfo, SnapshotInfo};
+pub use info::{GeneratorInfo, Reseeded, RunInfo, SnapshotInfo};
 pub use reservation::{Reservation, Reserve};
 pub use state::{DeviceState, GeneratorState};

@@ -70,8 +70,6 @@ impl Run<'_, '_> {
         );
         let session_path = self.path.number(id.session);
         let Some(session) = self.txn.get::<Session>(&session_path)? else {
-            // After a move to another server, this is the more useful thing to hear.
-            self.check_incarnation(incarnation)?;
             return Err(error!(
                 SessionExpired,
                 "session {} has expired, so it is unknown whether an earlier attempt at this call \

@@ -10,13 +10,15 @@ mod run_service;
 mod session_service;
 mod snapshot_service;
 
+use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use calls::Calls;
 use committer::Committer;
-use tokio::net::TcpListener;
+use futures_util::{Stream, StreamExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::server::NamedService;
@@ -36,6 +38,7 @@ use crate::wire::pb::{
 
 /// How long calls in progress get to finish once the server is told to stop.
 const DRAIN: Duration = Duration::from_secs(3);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 const SESSION_SWEEP: Duration = Duration::from_secs(300);
 /// How often to look for peers that vanished without closing their connections.
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -60,10 +63,7 @@ pub async fn serve(listen: &str, data_dir: &Path, stop: impl Future<Output = ()>
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(KEEPALIVE))
         .add_routes(routes(service).add_service(health_service))
-        .serve_with_incoming_shutdown(
-            TcpIncoming::from(listener).with_nodelay(Some(true)),
-            stopping.clone().cancelled_owned(),
-        );
+        .serve_with_incoming_shutdown(connections(listener), stopping.clone().cancelled_owned());
     let server = tokio::spawn(server);
     tracing::info!(%address, data_dir = %data_dir.display(), "listening");
     if !address.ip().is_loopback() {
@@ -93,6 +93,17 @@ async fn bind(listen: &str) -> Result<(TcpListener, SocketAddr)> {
     listener
         .and_then(|listener| listener.local_addr().map(|address| (listener, address)))
         .map_err(|cause| error!(Io, "cannot listen on {listen}: {cause}"))
+}
+
+/// Pauses after a failure to accept, which repeats at once while descriptors are short.
+fn connections(listener: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
+    TcpIncoming::from(listener).with_nodelay(Some(true)).then(async |accepted| {
+        if let Err(cause) = &accepted {
+            tracing::warn!(%cause, "cannot accept a connection");
+            sleep(ACCEPT_PAUSE).await;
+        }
+        accepted
+    })
 }
 
 fn routes(service: Service) -> Routes {

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_with::rust::maps_duplicate_key_is_error;
 
 use super::Decimal;
 use crate::error::{Result, error};
@@ -19,6 +20,7 @@ pub struct Contents {
     pub root_seed: Decimal,
     /// Oldest first; the last one that matches a device wins.
     pub seed_overrides: Vec<SeedOverride>,
+    #[serde(with = "maps_duplicate_key_is_error")]
     pub nodes: BTreeMap<String, Node>,
     pub generators: Vec<Generator>,
 }
@@ -37,6 +39,7 @@ pub struct SeedOverride {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Node {
+    #[serde(with = "maps_duplicate_key_is_error")]
     pub device_counts: BTreeMap<String, u32>,
     #[serde(deserialize_with = "Option::deserialize")]
     pub derives_as: Option<String>,
@@ -72,6 +75,7 @@ pub struct State {
     /// libstdc++'s text, or `None` while the engine is as the seed makes it.
     #[serde(deserialize_with = "Option::deserialize")]
     pub cpu_engine: Option<String>,
+    #[serde(with = "maps_duplicate_key_is_error")]
     pub keys: BTreeMap<String, Key>,
     pub retired_prefixes: Vec<String>,
 }

@@ -98,7 +98,9 @@ fn an_unreachable_server_gives_one_line_and_another_endpoint_is_tried() {
 #[test]
 fn results_print_as_tables_and_as_json() {
     let server = Server::start();
-    assert_eq!(server.cli("generator list").success(), "no generators\n");
+    let empty = server.cli("generator list");
+    assert_eq!(empty.stderr, "note: there is no run \"default\"\n");
+    assert_eq!(empty.success(), "no generators\n");
     server.json("generator create dropout --seed 7");
     server.json("seed --device cuda:1 --node n0 --value 42");
     assert_eq!(
@@ -115,6 +117,8 @@ fn results_print_as_tables_and_as_json() {
          -        cuda:1  n0    42    0       0            1            0\n\
          dropout  -       -     7     24      0            1            0\n"
     );
+    server.json("seed dropout --value 9");
+    assert_eq!(server.json("generator create dropout --seed 7 --exist-ok")["seed"], "9");
     assert!(server.cli("completions bash").success().contains("--rename-node"));
 }
 

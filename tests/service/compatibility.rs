@@ -49,8 +49,7 @@ async fn a_version_1_data_directory_opens_with_its_journal_and_its_snapshots() {
     let server = Server::start_in(scratch);
     let run = server.run("fixture").await;
     assert_is_the_fixture(&run).await;
-    run.restore(Restore::from_label("stored")).await.unwrap();
-    assert_is_the_fixture(&run).await;
+    assert_is_the_fixture(&run.restore(Restore::from_label("stored")).await.unwrap().run).await;
 }
 
 #[test]

@@ -7,6 +7,7 @@ use tonic_types::StatusExt;
 
 use self::pb::generator_service_client::GeneratorServiceClient;
 use self::pb::reservation_result::Result as Outcome;
+use self::pb::session_service_client::SessionServiceClient;
 use self::pb::snapshot_service_client::SnapshotServiceClient;
 use self::pb::*;
 use crate::harness::{AWKWARD_SEEDS, Server};
@@ -183,6 +184,28 @@ async fn a_pipelined_stream_answers_in_order_and_outlives_refusals() {
         });
         itertools::assert_equal(offsets, [Some(start), None, Some(start + 1)]);
     }
+}
+
+#[tokio::test]
+async fn a_restore_retried_after_its_session_is_not_mistaken_for_a_refused_one() {
+    let server = Server::start();
+    server.json("generator create g --seed 7");
+    server.json("snapshot create s");
+    let mut sessions = SessionServiceClient::new(channel(&server).await);
+    let mut snapshots = SnapshotServiceClient::new(channel(&server).await);
+    let opened = sessions.open_session(OpenSessionRequest::default()).await.unwrap().into_inner();
+    let OpenSessionResponse { session, incarnation, .. } = opened;
+    let call_id = Some(CallId { session, lane: 0, sequence: 1 });
+    let request =
+        RestoreSnapshotRequest { label: "s".into(), incarnation, call_id, ..Default::default() };
+
+    snapshots.restore_snapshot(request.clone()).await.unwrap();
+    sessions.close_session(CloseSessionRequest { session, ..Default::default() }).await.unwrap();
+    assert_status(
+        snapshots.restore_snapshot(request).await,
+        Code::FailedPrecondition,
+        "unknown whether",
+    );
 }
 
 #[tokio::test]

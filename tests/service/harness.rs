@@ -90,7 +90,8 @@ fn launch(scratch: &Path, listen: &str) -> (Child, String) {
     while started.elapsed() < PATIENCE {
         let exited = process.try_wait().unwrap().is_some();
         let text = fs::read_to_string(&log).unwrap();
-        if let Ok(event) = serde_json::from_str::<Value>(text.lines().next().unwrap_or_default()) {
+        let mut events = text.lines().flat_map(serde_json::from_str::<Value>);
+        if let Some(event) = events.find(|event| event["message"] == "listening") {
             return (process, event["address"].as_str().unwrap().to_owned());
         }
         if exited {

@@ -61,5 +61,7 @@ fn a_damaged_store_stops_the_server_with_one_line() {
         let output = server.cli("serve --data-dir data --listen 127.0.0.1:0");
         output.assert_fails(8, &format!("data/{name} is damaged"));
         assert_eq!(output.stderr.lines().count(), 1);
+        let log = server.cli("serve --data-dir data --listen 127.0.0.1:0 --log-format json").stderr;
+        assert_eq!(serde_json::from_str::<Value>(&log).unwrap()["reason"], "STORAGE");
     }
 }

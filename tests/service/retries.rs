@@ -73,20 +73,21 @@ async fn retried_draws_are_the_same_draws() {
 
 #[tokio::test]
 async fn a_retried_restore_counts_once_and_a_new_one_rewinds_again() {
-    let Rig { server, proxy, run, proxied, .. } = rig().await;
+    let Rig { server, proxy, mut run, proxied, .. } = rig().await;
     run.create_snapshot("s").await.unwrap();
     let file = run.export_snapshot("s").await.unwrap();
     for (what, undo) in
         [(Restore::from_label("s"), "before-restore-1"), (file.into(), "before-restore-2")]
     {
-        proxied.reserve(5).await.unwrap();
+        run.generator(proxied.id().clone()).reserve(5).await.unwrap();
         let meanwhile = async {
             eventually(async || offset(&join(&server).await).await == 1).await;
             join(&server).await.reserve(100).await.unwrap();
         };
         let restored = proxy.losing_reply(run.restore(what), meanwhile).await.unwrap();
         assert_eq!(restored.undo_label.as_deref(), Some(undo));
-        assert_eq!(offset(&proxied).await, 101);
+        assert_eq!(offset(&join(&server).await).await, 101);
+        run = restored.run;
     }
 }
 

@@ -105,6 +105,8 @@ fn each_kind_of_bad_file_is_named() {
     newer["contents"] = json!("something else entirely");
     assert_refused(parse(&newer), InvalidSnapshot, "format version 2, newer");
     assert_refused(parse(&edited("/contents/root_seed", json!("1"))), InvalidSnapshot, "checksum");
+    let repeated = text.replace("\"cuda\": 2", "\"cuda\": 8, \"cuda\": 2");
+    assert_refused(Snapshot::from_json(repeated.as_bytes()), InvalidSnapshot, "duplicate");
     assert_refused(parse(&json!({ "a": 1 })), InvalidSnapshot, "not a snapshot");
     assert_refused(Snapshot::from_json(b"PK\x03\x04\xff"), InvalidSnapshot, "not a snapshot");
 }

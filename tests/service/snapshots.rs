@@ -1,10 +1,11 @@
 //! Cutting, storing and restoring runs.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use seedbank::ErrorKind::*;
-use seedbank::{DeviceSet, GeneratorId, Reserve, Restore, Run};
+use seedbank::{DeviceSet, GeneratorId, Reserve, Restore, Restored, Run};
 
 use crate::harness::*;
 
@@ -55,14 +56,14 @@ async fn a_restored_run_has_the_same_future_in_place_in_a_fork_and_on_another_se
     let elsewhere = empty.run("b").await;
     let restored = elsewhere.restore(run.export_snapshot("s").await.unwrap()).await.unwrap();
     assert_eq!(restored.undo_label, None);
-    assert_eq!(future_of(&elsewhere, "a").await, expected);
+    assert_eq!(future_of(&restored.run, "a").await, expected);
 
     let fork = server.run("fork").await;
     fork.restore(Restore::from_run("a", "s").rename_node("a", "z")).await.unwrap();
     assert_eq!(future_of(&fork, "z").await, expected);
 
     run.set_random_seed_generator("newer", 1).await.unwrap();
-    run.restore(Restore::from_label("s")).await.unwrap();
+    let run = run.restore(Restore::from_label("s")).await.unwrap().run;
     assert_refused(run.get_random_seed_generator("newer").await, NotFound, "newer");
     assert_eq!(future_of(&run, "a").await, expected);
 }
@@ -74,25 +75,50 @@ async fn a_restore_fences_off_earlier_workers() {
     let generator = worker.set_random_seed_generator("g", 7).await.unwrap();
     generator.reserve(1).await.unwrap();
     let restored = operator.restore(operator.snapshot().await.unwrap()).await.unwrap();
-    assert_eq!(operator.incarnation(), Some(restored.incarnation));
 
-    let reason = format!("is now incarnation {}", restored.incarnation);
+    let reason = format!("is now incarnation {}", restored.run.incarnation().unwrap());
     assert_refused(generator.reserve(1).await, StaleIncarnation, &reason);
     assert_refused(generator.manual_seed(1).await, StaleIncarnation, &reason);
     assert_refused(generator.info().await, StaleIncarnation, &reason);
     assert_refused(worker.snapshot().await, StaleIncarnation, &reason);
-    assert_eq!(operator.generator(generator.id().clone()).reserve(1).await.unwrap().offset, 1);
+    let through = |run: &Run| run.generator(generator.id().clone());
+    assert_refused(through(&operator).reserve(1).await, StaleIncarnation, &reason);
+    assert_eq!(through(&restored.run).reserve(1).await.unwrap().offset, 1);
+
+    restored.run.delete().await.unwrap();
+    let revival = restored.run.default_generator(device("cpu", "")).reserve(1).await;
+    assert_refused(revival, StaleIncarnation, "no longer exists");
+}
+
+#[tokio::test]
+async fn first_calls_that_race_a_restore_report_what_happened() {
+    let server = Server::start();
+    let source = server.run("").await;
+    source.set_random_seed_generator("g", 7).await.unwrap();
+    let snapshot = source.snapshot().await.unwrap();
+    for round in 0..20 {
+        let run = server.run(&round.to_string()).await;
+        let create = async {
+            tokio::time::sleep(Duration::from_micros(200 * round)).await;
+            run.set_random_seed_generator("h", 1).await
+        };
+        let (created, restored) = tokio::join!(create, run.restore(snapshot.clone()));
+        let Restored { run, undo_label, .. } = restored.unwrap();
+        created.unwrap();
+        assert_eq!(run.get_random_seed_generator("h").await.is_ok(), undo_label.is_none());
+    }
 }
 
 #[tokio::test]
 async fn the_last_five_restores_can_be_undone() {
     let server = Server::start();
-    let run = server.run("").await;
-    let generator = run.set_random_seed_generator("g", 7).await.unwrap();
+    let mut run = server.run("").await;
+    let cpu = |run: &Run| run.default_generator(device("cpu", ""));
+    cpu(&run).manual_seed(7).await.unwrap();
     run.create_snapshot("start").await.unwrap();
     for count in 1..=7 {
-        generator.reserve(count).await.unwrap();
-        run.restore(Restore::from_label("start")).await.unwrap();
+        cpu(&run).reserve(count).await.unwrap();
+        run = run.restore(Restore::from_label("start")).await.unwrap().run;
     }
     let labels: Vec<_> =
         run.list_snapshots().await.unwrap().into_iter().map(|it| it.label).collect();
@@ -100,8 +126,8 @@ async fn the_last_five_restores_can_be_undone() {
     assert_eq!(labels.iter().filter(|label| label.starts_with("before-restore-")).count(), 5);
     assert_refused(run.export_snapshot("before-restore-2").await, NotFound, "no snapshot");
 
-    run.restore(Restore::from_label("before-restore-3")).await.unwrap();
-    assert_eq!(generator.info().await.unwrap().offset, 3);
+    let undone = run.restore(Restore::from_label("before-restore-3")).await.unwrap();
+    assert_eq!(cpu(&undone.run).info().await.unwrap().offset, 3);
 }
 
 #[tokio::test]
