@@ -108,14 +108,14 @@ impl Caller {
     where
         F: Future<Output = Result<Q::Reply, Status>>,
     {
-        let turn = match self.incarnation() {
+        let _turn = match self.incarnation() {
             Some(_) => None,
             None => Some(self.joining.lock().await).filter(|_| self.incarnation().is_none()),
         };
         request.address(&self.run, self.incarnation().unwrap_or(0), call_id);
         let reply =
             self.connection.retry(deadline, |channel| send(channel, request.clone())).await?;
-        if turn.is_some() && reply.incarnation() != 0 {
+        if reply.incarnation() != 0 {
             self.incarnation.get_or_init(|| reply.incarnation());
         }
         Ok(reply)

@@ -17,13 +17,9 @@ mod pb {
     tonic::include_proto!("seedbank.v1");
 }
 
-async fn channel(server: &Server) -> Channel {
-    Channel::from_shared(format!("http://{}", server.address)).unwrap().connect().await.unwrap()
-}
-
 async fn with_generator(server: &Server) -> GeneratorServiceClient<Channel> {
     server.json("generator create g --seed 7");
-    GeneratorServiceClient::new(channel(server).await)
+    GeneratorServiceClient::new(server.channel().await)
 }
 
 fn id(kind: generator_id::Kind) -> Option<GeneratorId> {
@@ -121,7 +117,7 @@ async fn bad_input_is_named_and_changes_nothing() {
 
     let data = std::fs::read(server.path("before.json")).unwrap()[..300].to_vec().into();
     let upload = stream::iter([ImportSnapshotRequest { data, ..Default::default() }]);
-    let imported = SnapshotServiceClient::new(channel(&server).await).import_snapshot(upload).await;
+    let imported = SnapshotServiceClient::new(server.channel().await).import_snapshot(upload).await;
     assert_status(imported, InvalidArgument, "truncated");
 
     server.json("snapshot save after.json");
@@ -191,8 +187,8 @@ async fn a_restore_retried_after_its_session_is_not_mistaken_for_a_refused_one()
     let server = Server::start();
     server.json("generator create g --seed 7");
     server.json("snapshot create s");
-    let mut sessions = SessionServiceClient::new(channel(&server).await);
-    let mut snapshots = SnapshotServiceClient::new(channel(&server).await);
+    let mut sessions = SessionServiceClient::new(server.channel().await);
+    let mut snapshots = SnapshotServiceClient::new(server.channel().await);
     let opened = sessions.open_session(OpenSessionRequest::default()).await.unwrap().into_inner();
     let OpenSessionResponse { session, incarnation, .. } = opened;
     let call_id = Some(CallId { session, lane: 0, sequence: 1 });

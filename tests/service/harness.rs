@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use seedbank::{Client, Device, ErrorKind, Run};
 use serde_json::Value;
 use tempfile::TempDir;
+use tonic::transport::Channel;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_seedbank");
 /// Only ever reached by a test that is failing.
@@ -52,6 +53,17 @@ impl Server {
     pub fn crash_and_resume(&mut self) {
         self.stop(Signal::KILL);
         self.resume();
+    }
+
+    /// Puts an empty server at the same address.
+    pub fn crash_and_lose_data(&mut self) {
+        self.stop(Signal::KILL);
+        fs::remove_dir_all(self.path("data")).unwrap();
+        self.resume();
+    }
+
+    pub async fn channel(&self) -> Channel {
+        Channel::from_shared(format!("http://{}", self.address)).unwrap().connect().await.unwrap()
     }
 
     pub async fn client(&self) -> Client {

@@ -4,7 +4,6 @@ use std::fs;
 
 use rustix::process::Signal;
 use serde_json::Value;
-use tonic::transport::Channel;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
@@ -15,10 +14,9 @@ async fn sigterm_tells_health_watchers_drains_and_exits_with_0() {
     let mut server = Server::start();
     let generator = server.run("").await.set_random_seed_generator("g", 7).await.unwrap();
     generator.reserve(5).await.unwrap();
-    let channel =
-        Channel::from_shared(format!("http://{}", server.address)).unwrap().connect_lazy();
     let request = HealthCheckRequest { service: "seedbank.v1.GeneratorService".into() };
-    let mut health = HealthClient::new(channel).watch(request).await.unwrap().into_inner();
+    let mut health =
+        HealthClient::new(server.channel().await).watch(request).await.unwrap().into_inner();
     assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
 
     let watcher = tokio::spawn(async move { health.message().await.unwrap().unwrap().status() });

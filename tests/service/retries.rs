@@ -1,6 +1,5 @@
 //! A change whose reply is lost takes effect once.
 
-use std::fs;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -97,9 +96,7 @@ async fn a_retry_that_reaches_a_replaced_server_is_refused() {
     let snapshot = run.snapshot().await.unwrap();
     let meanwhile = async {
         eventually(async || offset(&direct).await == 11).await;
-        server.stop(Signal::KILL);
-        fs::remove_dir_all(server.path("data")).unwrap();
-        server.resume();
+        server.crash_and_lose_data();
         server.run("").await.restore(snapshot).await.unwrap();
     };
     let outcome = proxy.losing_reply(proxied.reserve(10), meanwhile).await;
@@ -116,9 +113,7 @@ async fn a_retry_under_a_forgotten_session_is_an_error_and_the_next_call_works()
     assert_refused(run.delete().await, NotFound, "no run");
     let meanwhile = async {
         eventually(async || server.run("").await.info().await.is_ok()).await;
-        server.stop(Signal::KILL);
-        fs::remove_dir_all(server.path("data")).unwrap();
-        server.resume();
+        server.crash_and_lose_data();
     };
     let outcome = proxy.losing_reply(run.set_random_seed_generator("g", 7), meanwhile).await;
     assert_refused(outcome, SessionExpired, "unknown whether");
