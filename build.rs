@@ -6,7 +6,7 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = ["device", "generator", "run", "session", "snapshot"]
+    let files = ["device", "generator", "run", "sample", "session", "snapshot"]
         .map(|name| format!("seedbank/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["proto"])?;
     fs::write(

@@ -48,6 +48,8 @@ pub enum ErrorKind {
     Storage,
     /// A file or socket on this machine could not be used.
     Io,
+    /// There is no such GPU on this machine, or its driver or NVRTC is missing or has failed.
+    Gpu,
     /// Anything else, such as a reply that this version does not understand.
     Internal,
 }

@@ -1,6 +1,7 @@
 //! seedbank holds the random-number state of distributed training jobs. This crate is its async
-//! client, its [snapshot](Snapshot) format and its [engines](rng); the `seedbank` binary is the
-//! server.
+//! client, its [snapshot](Snapshot) format, its [engines](rng), the [samples](sample) they give on
+//! a CPU or a [GPU](gpu), and other libraries' [saved states](formats). The `seedbank` binary is
+//! the server.
 //!
 //! ```no_run
 //! use seedbank::{Client, Device, Reserve};
@@ -20,16 +21,24 @@
 //! # }
 //! ```
 
+#[cfg(target_endian = "big")]
+compile_error!("arrays are written as they lie in memory, and every format here is little-endian");
+
 mod blocking;
 #[doc(hidden)]
 pub mod cli;
 mod client;
+mod entropy;
 mod error;
 mod files;
+pub mod formats;
+pub mod gpu;
+mod inspect;
 mod limits;
 mod model;
 pub mod rng;
 mod run;
+pub mod sample;
 mod server;
 mod snapshot;
 mod store;
@@ -40,6 +49,7 @@ mod wire;
 
 pub use client::{Client, ClientBuilder, Generator, Restore, Restored, Run};
 pub use error::{Error, ErrorKind, Result};
+pub use inspect::{InspectedState, Inspection};
 pub use model::{
     Device, DeviceSet, DeviceState, GeneratorId, GeneratorInfo, GeneratorState, Reseeded,
     Reservation, Reserve, RunInfo, SnapshotInfo,

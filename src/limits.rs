@@ -26,3 +26,18 @@ pub const UNDO_SNAPSHOTS: u64 = 5;
 pub const SESSIONS_PER_RUN: u64 = 100_000;
 pub const LANES_PER_SESSION: u32 = 64;
 pub const SESSION_IDLE: Duration = Duration::from_secs(3600);
+
+/// As many as NumPy 1 can load.
+pub const DIMENSIONS: usize = 32;
+pub const SAMPLE_VALUES: u64 = 1 << 33;
+/// For an array that the server computes, or draws a hosted generator through.
+pub const REMOTE_SAMPLE_VALUES: u64 = 1 << 30;
+/// A pool is held in memory.
+pub const POOL_FILE_BYTES: u64 = 1 << 30;
+
+/// A state file that is text, or that comes through a pipe.
+pub const STATE_TEXT_BYTES: u64 = 256 << 20;
+/// The objects of one pickle or JSON file. Weights do not count, since they are skipped.
+pub const STATE_FILE_MEMORY: usize = 1 << 30;
+pub const STATE_FILE_DEPTH: usize = 200;
+pub const STATE_FILE_STATES: usize = 100_000;

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
+use super::number;
 use super::output::{self, Report, about};
 use super::remote::Remote;
+use super::state_file::StateFile;
 use super::target::Target;
-use super::{number, state_file};
 use crate::error::Result;
 
 #[derive(clap::Subcommand)]
@@ -41,9 +42,12 @@ pub enum Command {
     RegisterStateIndex {
         #[command(flatten)]
         target: Target,
-        /// A file from `state export` [default: a copy of the current state]
+        /// A file that `state import` would take [default: a copy of the current state]
         #[arg(long)]
         file: Option<PathBuf>,
+        /// Which of the file's states, as `state inspect` names them
+        #[arg(long, requires = "file")]
+        entry: Option<String>,
     },
     /// Switch to another state slot
     SetStateIndex {
@@ -87,8 +91,8 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
             let values = target.generator(remote).await?.random_many(count).await?;
             json!({ "values": values.iter().map(u64::to_string).collect::<Value>() })
         }
-        Command::RegisterStateIndex { target, file } => {
-            let state = file.as_deref().map(state_file::read_one).transpose()?;
+        Command::RegisterStateIndex { target, file, entry } => {
+            let state = file.map(|file| StateFile { file, entry }.generator_state()).transpose()?;
             let generator = target.generator(remote).await?;
             let index = generator.register_state_index(state.as_ref()).await?;
             about(Some(generator.id()), json!({ "state_index": index }))

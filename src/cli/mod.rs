@@ -1,5 +1,8 @@
 //! The `seedbank` command. This module is its entry point, and no part of the library's API.
 
+mod array_output;
+mod devices;
+mod fill;
 mod generator;
 mod node;
 mod number;
@@ -7,8 +10,10 @@ mod output;
 mod remote;
 mod reserve;
 mod run;
+mod sample;
 mod seed;
 mod serve;
+mod signals;
 mod snapshot;
 mod state;
 mod state_file;
@@ -57,9 +62,16 @@ enum Command {
     Seed(seed::Args),
     /// Reserve a range of Philox offsets
     Reserve(reserve::Args),
-    /// Copy generator states to and from files
+    /// Draw an array as Paddle, NumPy or AKG would
+    #[command(subcommand)]
+    Sample(sample::Command),
+    /// Turn a Philox seed and offset into values, as cuRAND or torch would
+    Fill(fill::Args),
+    /// Inspect saved RNG states, and copy them to and from hosted generators
     #[command(subcommand)]
     State(state::Command),
+    /// List this machine's CPU and GPUs
+    Devices(devices::Args),
     /// Declare a node's devices
     #[command(subcommand)]
     Node(node::Command),
@@ -111,6 +123,9 @@ async fn dispatch(command: Command, remote: &mut Remote) -> Result<Report> {
         Command::Generator(command) => generator::execute(command, remote).await,
         Command::Seed(args) => seed::execute(args, remote).await,
         Command::Reserve(args) => reserve::execute(args, remote).await,
+        Command::Sample(command) => sample::execute(command, remote).await,
+        Command::Fill(args) => fill::execute(args).await,
+        Command::Devices(args) => devices::execute(args, remote).await,
         Command::State(command) => state::execute(command, remote).await,
         Command::Node(command) => node::execute(command, remote).await,
         Command::Snapshot(command) => snapshot::execute(command, remote).await,
@@ -131,6 +146,6 @@ fn exit_code(kind: ErrorKind) -> u8 {
         ErrorKind::OutOfRange | ErrorKind::LimitExceeded => 6,
         ErrorKind::Unavailable => 7,
         ErrorKind::Storage => 8,
-        ErrorKind::Io | ErrorKind::Internal => 9,
+        ErrorKind::Io | ErrorKind::Gpu | ErrorKind::Internal => 9,
     }
 }

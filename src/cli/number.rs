@@ -3,6 +3,10 @@
 use std::num::IntErrorKind;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::sample::Dtype;
+
 /// A seed. As in torch, a negative one counts back from 2^64, down to -2^63.
 pub fn seed(text: &str) -> Result<u64, String> {
     let Some(magnitude) = text.trim().strip_prefix('-') else {
@@ -24,9 +28,21 @@ pub fn unsigned(text: &str) -> Result<u64, String> {
     })
 }
 
+/// Like `unsigned`, with a sign.
+pub fn signed(text: &str) -> Result<i128, String> {
+    match text.trim().strip_prefix('-') {
+        Some(magnitude) => Ok(-i128::from(unsigned(magnitude)?)),
+        None => unsigned(text).map(Into::into),
+    }
+}
+
 /// Like `unsigned`, for 32 bits.
 pub fn small(text: &str) -> Result<u32, String> {
     unsigned(text)?.try_into().map_err(|_| "the most is 2^32 - 1".to_owned())
+}
+
+pub fn dtype(names: &'static [&'static str]) -> impl TypedValueParser<Value = Dtype> {
+    PossibleValuesParser::new(names).try_map(|name| name.parse())
 }
 
 pub fn seconds(text: &str) -> Result<Duration, String> {

@@ -22,6 +22,9 @@ pub enum Format {
 pub struct Report {
     body: Body,
     exit_code: u8,
+    on_stderr: bool,
+    json_only: Map<String, Value>,
+    afterword: Vec<String>,
 }
 
 enum Body {
@@ -33,27 +36,53 @@ enum Body {
 
 impl Report {
     pub fn new(fields: Value) -> Self {
-        Self { body: Body::Fields(fields), exit_code: 0 }
+        Self { body: Body::Fields(fields), ..Self::raw(Vec::new()) }
     }
 
     /// Bytes for stdout, whatever the format.
     pub fn raw(bytes: Vec<u8>) -> Self {
-        Self { body: Body::Raw(bytes), exit_code: 0 }
+        let (json_only, afterword) = Default::default();
+        Self { body: Body::Raw(bytes), exit_code: 0, on_stderr: false, json_only, afterword }
+    }
+
+    /// Lines for stderr, printed last so that a long table does not scroll them away.
+    pub fn followed_by(self, afterword: Vec<String>) -> Self {
+        Self { afterword, ..self }
+    }
+
+    /// A field for programs, of something that people are told on stderr.
+    pub fn with_json_only(mut self, name: &str, value: Value) -> Self {
+        self.json_only.insert(name.to_owned(), value);
+        self
     }
 
     pub fn with_exit_code(self, exit_code: u8) -> Self {
         Self { exit_code, ..self }
     }
 
+    /// For a command that has used stdout for its data.
+    pub fn on_stderr(self) -> Self {
+        Self { on_stderr: true, ..self }
+    }
+
+    pub fn is_success(&self) -> bool {
+        self.exit_code == 0
+    }
+
     /// Returns the exit code.
     pub fn print(self, format: Format) -> Result<u8> {
         let bytes = match (self.body, format) {
             (Body::Raw(bytes), _) => bytes,
-            (Body::Fields(fields), Format::Json) => format!("{fields:#}\n").into(),
+            (Body::Fields(fields), Format::Json) => {
+                format!("{:#}\n", joined(fields, self.json_only.into())).into()
+            }
             (Body::Fields(fields), Format::Table) => tables(&fields).into(),
         };
-        let mut stdout = io::stdout().lock();
-        match stdout.write_all(&bytes).and_then(|()| stdout.flush()) {
+        let stream: &mut dyn Write =
+            if self.on_stderr { &mut io::stderr() } else { &mut io::stdout() };
+        let written = stream.write_all(&bytes).and_then(|()| stream.flush());
+        self.afterword.iter().for_each(to_stderr);
+        match written {
             // A reader such as `head` has seen enough.
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
                 Err(error!(Io, "cannot write the result: {cause}"))
@@ -81,13 +110,18 @@ pub fn time(time: SystemTime) -> String {
 
 /// The fields that say which generator is meant, followed by those of `more`.
 pub fn about(id: Option<&GeneratorId>, more: Value) -> Value {
-    let mut fields = match id.map(|id| &id.kind) {
+    let fields = match id.map(|id| &id.kind) {
         Some(GeneratorKind::Named(name)) => json!({ "name": name, "device": null, "node": null }),
         Some(GeneratorKind::Device(it)) => {
             json!({ "name": null, "device": it.local_name(), "node": it.node() })
         }
         None => json!({ "name": null, "device": null, "node": null }),
     };
+    joined(fields, more)
+}
+
+/// One object's fields, followed by another's.
+pub fn joined(mut fields: Value, more: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut fields, more) {
         fields.extend(more);
     }

@@ -3,15 +3,15 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
+use futures_util::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use super::exit_code;
 use super::output::Report;
 use super::remote::DEFAULT_ADDRESS;
-use crate::error::{Result, error};
+use super::{exit_code, signals};
+use crate::error::Result;
 use crate::server;
 
 #[derive(clap::Args)]
@@ -39,16 +39,7 @@ enum LogFormat {
 pub async fn execute(args: Args) -> Result<Report> {
     start_logging(args.log_format, args.log_level);
     // Registered before anything else, so that a signal during start-up also ends in exit code 0.
-    let listen_for =
-        |kind| signal(kind).map_err(|cause| error!(Io, "cannot handle signals: {cause}"));
-    let mut terminate = listen_for(SignalKind::terminate())?;
-    let mut interrupt = listen_for(SignalKind::interrupt())?;
-    let stop = async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
+    let stop = signals::catch_stop()?.map(drop);
     raise_open_file_limit();
     let nothing = Report::raw(Vec::new());
     match (server::serve(&args.listen, &args.data_dir, stop).await, args.log_format) {

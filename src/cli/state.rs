@@ -1,19 +1,45 @@
 //! `seedbank state`.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use serde_json::json;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use itertools::Itertools;
+use serde_json::{Value, json};
+use strum::VariantNames;
 
-use super::output::Report;
+use super::output::{Report, to_stderr};
 use super::remote::Remote;
-use super::state_file;
+use super::state_file::StateFile;
 use super::target::TargetOrAll;
-use crate::error::Result;
+use super::{exit_code, number};
+use crate::error::{Result, ensure};
 use crate::files;
+use crate::formats::Format;
+use crate::inspect::{InspectedState, Inspection};
+
+const FORMATS: &str = "\
+Formats:
+  json            seedbank's own
+  torch-cuda      The 16 bytes of a CUDA generator's state, for torch 2.1 and later
+  torch-cuda-2.0  The 816 bytes that torch 2.0 takes
+  torch-save      The 16 bytes as a tensor for torch.load, or with --all a list of them
+  paddle-text     What str(state) prints
+  paddle-pickle   For Paddle 3's paddle.load or pickle.load, or with --all a list";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Show the RNG states in files or checkpoint folders, and warn where ranks share one
+    Inspect {
+        /// Saved by torch, Paddle, NumPy, Python, a trainer or seedbank; nothing in them is run
+        #[arg(required = true, value_name = "FILE")]
+        paths: Vec<PathBuf>,
+        /// How many ranks there should be, so that a missing last one shows
+        #[arg(long, value_name = "N", value_parser = number::small, allow_negative_numbers = true)]
+        world_size: Option<u32>,
+    },
     /// Copy out a generator's state, or with --all each device's
+    #[command(after_help = FORMATS)]
     Export {
         #[command(flatten)]
         which: TargetOrAll,
@@ -21,47 +47,105 @@ pub enum Command {
         #[arg(long)]
         file: Option<PathBuf>,
         /// The file's format
-        #[arg(long, default_value = "json")]
+        #[arg(long, default_value = "json", value_parser = formats())]
         format: Format,
     },
     /// Replace a generator's state, or with --all each device's, and forget its keys
     Import {
         #[command(flatten)]
         which: TargetOrAll,
-        /// A file from `state export`
+        /// A torch CUDA, Paddle or seedbank state, or a checkpoint with one in it
         #[arg(long)]
         file: PathBuf,
+        /// Which of the file's states, as `state inspect` names them
+        #[arg(long)]
+        entry: Option<String>,
     },
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
-    Json,
+pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
+    match command {
+        Command::Inspect { paths, world_size } => Ok(report(Inspection::of(&paths, world_size))),
+        Command::Export { which, file, format } => export(which, file, format, remote).await,
+        Command::Import { which, file, entry } => {
+            import(which, StateFile { file, entry }, remote).await
+        }
+    }
 }
 
-pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
-    let (file, state_count) = match command {
-        Command::Export { which, file, format: Format::Json } => {
-            let states = match which.set()? {
-                Some(set) => remote.run().await?.get_rng_state_all(&set).await?,
-                None => vec![which.target.generator(remote).await?.get_state().await?.into()],
-            };
-            let json = state_file::to_json(&states);
-            let Some(file) = file else { return Ok(Report::raw(json)) };
-            files::write(&file, &json)?;
-            (file, states.len())
+fn report(Inspection { states, warnings, errors }: Inspection) -> Report {
+    let notes = warnings.iter().map(|it| format!("warning: {it}"));
+    let notes = notes.chain(errors.iter().map(|it| format!("error: {it}"))).collect();
+    let report = match states.is_empty() {
+        true => Report::raw(Vec::new()),
+        false => Report::new(json!({ "states": states.iter().map(row).collect::<Value>() }))
+            .with_json_only("warnings", json!(warnings))
+            .with_json_only("errors", errors.iter().map(ToString::to_string).collect()),
+    };
+    report.followed_by(notes).with_exit_code(errors.first().map_or(0, |it| exit_code(it.kind())))
+}
+
+fn row(InspectedState { file, rank, state }: &InspectedState) -> Value {
+    json!({
+        "file": file.to_string_lossy(),
+        "rank": rank,
+        "entry": state.entry(),
+        "kind": state.kind().to_string(),
+        "seed": state.seed().map(|it| it.to_string()),
+        "offset": state.offset().map(|it| it.to_string()),
+        "position": state.position(),
+        "fingerprint": state.fingerprint(),
+        "detail": state.detail(),
+    })
+}
+
+async fn export(
+    which: TargetOrAll,
+    file: Option<PathBuf>,
+    format: Format,
+    remote: &mut Remote,
+) -> Result<Report> {
+    let is_text = matches!(format, Format::Json | Format::PaddleText);
+    ensure!(
+        is_text || file.is_some() || !io::stdout().is_terminal(),
+        InvalidArgument,
+        "{format} is binary; give --file, or redirect the output"
+    );
+    let (bytes, states) = match which.set()? {
+        Some(set) => {
+            let all = remote.run().await?.get_rng_state_all(&set).await?;
+            (format.export_all(&all)?, all.into_iter().map(|it| it.state).collect_vec())
         }
-        Command::Import { which, file } => {
-            if let Some(set) = which.set()? {
-                let states = state_file::read(&file)?;
-                remote.run().await?.set_rng_state_all(&set, &states).await?;
-                (file, states.len())
-            } else {
-                let state = state_file::read_one(&file)?;
-                which.target.generator(remote).await?.set_state(&state).await?;
-                (file, 1)
-            }
+        None => {
+            let state = which.target.generator(remote).await?.get_state().await?;
+            (format.export(&state)?, vec![state])
         }
     };
-    Ok(Report::new(json!({ "file": file.to_string_lossy(), "state_count": state_count })))
+    if !format.has_cpu_engine() && states.iter().any(|it| it.moved_engine().is_some()) {
+        to_stderr(format_args!(
+            "note: the CPU engine has been drawn from, and {format} leaves it out"
+        ));
+    }
+    let Some(file) = file else { return Ok(Report::raw(bytes)) };
+    files::write(&file, &bytes)?;
+    let (file, format) = (file.to_string_lossy(), format.to_string());
+    Ok(Report::new(json!({ "file": file, "format": format, "state_count": states.len() })))
+}
+
+async fn import(which: TargetOrAll, source: StateFile, remote: &mut Remote) -> Result<Report> {
+    let file = source.file.to_string_lossy();
+    Ok(Report::new(if let Some(set) = which.set()? {
+        let states = source.device_states()?;
+        remote.run().await?.set_rng_state_all(&set, &states).await?;
+        json!({ "file": file, "state_count": states.len() })
+    } else {
+        let state = source.generator_state()?;
+        which.target.generator(remote).await?.set_state(&state).await?;
+        let (seed, offset) = (state.seed().to_string(), state.offset().to_string());
+        json!({ "file": file, "state_count": 1, "seed": seed, "offset": offset })
+    }))
+}
+
+fn formats() -> impl TypedValueParser<Value = Format> {
+    PossibleValuesParser::new(Format::VARIANTS).try_map(|name| name.parse())
 }

@@ -1,106 +1,95 @@
-//! The JSON of `state export`. Unlike a snapshot it has no checksum, so people may write one.
+//! Picking the states that a command wants out of a file that may hold many.
 
-use std::path::Path;
+use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use itertools::Itertools;
 
-use crate::error::{Result, ensure, error};
-use crate::model::{Device, DeviceState, GeneratorState};
-use crate::snapshot::Decimal;
-use crate::{files, text};
+use super::output::to_stderr;
+use crate::error::{Error, Result, error};
+use crate::formats::SavedState;
+use crate::model::{DeviceState, GeneratorState};
+use crate::text::abridge;
 
-const FORMAT: &str = "seedbank-states";
-const FORMAT_VERSION: u32 = 1;
-
-#[derive(Deserialize)]
-struct Preamble {
-    format: Option<String>,
-    format_version: Option<u32>,
+pub struct StateFile {
+    pub file: PathBuf,
+    /// A state's entry, or that of a list or dict around some.
+    pub entry: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Document {
-    format: String,
-    format_version: u32,
-    states: Vec<Entry>,
-}
+impl StateFile {
+    pub fn generator_state(&self) -> Result<GeneratorState> {
+        Ok(self.one(SavedState::to_device_state)?.state)
+    }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Entry {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    device: Option<String>,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    node: String,
-    seed: Decimal,
-    offset: Decimal,
-    /// libstdc++'s text, or `None` while the engine is as the seed makes it.
-    cpu_engine: Option<String>,
-}
+    /// The only state that `convert` accepts.
+    pub fn one<T>(&self, convert: impl Fn(&SavedState) -> Result<T>) -> Result<T> {
+        let mut usable = self.usable(convert)?;
+        if usable.len() > 1 {
+            return Err(self.ambiguous(&usable, "and a generator takes 1"));
+        }
+        Ok(self.announce(usable.remove(0)))
+    }
 
-pub fn to_json(states: &[DeviceState]) -> Vec<u8> {
-    let entry = |DeviceState { device, state }: &DeviceState| Entry {
-        device: device.as_ref().map(Device::local_name),
-        node: device.as_ref().map_or("", Device::node).to_owned(),
-        seed: Decimal(state.seed()),
-        offset: Decimal(state.offset()),
-        cpu_engine: state.moved_engine().map(ToString::to_string),
-    };
-    let states = states.iter().map(entry).collect();
-    let document = Document { format: FORMAT.to_owned(), format_version: FORMAT_VERSION, states };
-    (serde_json::to_string_pretty(&document).expect("there are no maps") + "\n").into()
-}
+    /// The states of one list. From several, some would land on devices that they are not for.
+    pub fn device_states(&self) -> Result<Vec<DeviceState>> {
+        let usable = self.usable(SavedState::to_device_state)?;
+        let list_of = |state: &SavedState| {
+            state.entry().strip_suffix(']').and_then(|it| Some(it.rsplit_once('[')?.0.to_owned()))
+        };
+        let lists = usable.iter().map(|(state, _)| list_of(state)).dedup().collect_vec();
+        if usable.len() > 1 && !matches!(lists.as_slice(), [Some(_)]) {
+            return Err(self.ambiguous(&usable, "which are not one list"));
+        }
+        Ok(usable.into_iter().map(|it| self.announce(it)).collect())
+    }
 
-pub fn read(path: &Path) -> Result<Vec<DeviceState>> {
-    from_json(&files::read(path)?).map_err(|cause| cause.within(path.display()))
-}
+    /// One or more.
+    fn usable<T>(
+        &self,
+        convert: impl Fn(&SavedState) -> Result<T>,
+    ) -> Result<Vec<(SavedState, T)>> {
+        let all = SavedState::load(&self.file)?;
+        let (usable, refusals): (Vec<_>, Vec<_>) = (all.iter().filter(|it| self.selects(it)))
+            .map(|state| convert(state).map(|converted| (state.clone(), converted)))
+            .partition_result();
+        if !usable.is_empty() {
+            return Ok(usable);
+        }
+        let cause = refusals.into_iter().next().unwrap_or_else(|| {
+            let entry = self.entry.as_deref().unwrap_or_default();
+            error!(InvalidArgument, "it has no state at {entry:?}, only at {}", entries(&all))
+        });
+        Err(cause.within(self.file.display()))
+    }
 
-pub fn read_one(path: &Path) -> Result<GeneratorState> {
-    let mut states = read(path)?;
-    let count = states.len();
-    ensure!(
-        count == 1,
-        InvalidArgument,
-        "{} holds {count} states, and a generator takes 1",
-        path.display()
-    );
-    Ok(states.remove(0).state)
-}
+    fn selects(&self, state: &SavedState) -> bool {
+        let Some(wanted) = &self.entry else { return true };
+        let rest = state.entry().strip_prefix(wanted);
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+    }
 
-fn from_json(bytes: &[u8]) -> Result<Vec<DeviceState>> {
-    let json =
-        text::decode(bytes).ok_or_else(|| error!(InvalidArgument, "the state file is not text"))?;
-    let malformed = |cause: serde_json::Error| {
+    fn announce<T>(&self, (state, converted): (SavedState, T)) -> T {
+        if state.lacks_cpu_position() {
+            to_stderr(format_args!(
+                "warning: {}: a Paddle state of 3 fields has no CPU position, so its CPU engine \
+                 starts again from the seed",
+                self.file.display()
+            ));
+        }
+        converted
+    }
+
+    fn ambiguous<T>(&self, usable: &[(SavedState, T)], problem: &str) -> Error {
         error!(
             InvalidArgument,
-            "the state file is malformed: {}",
-            text::abridge(&cause.to_string())
+            "{} holds {} states, {problem}; pick with --entry from {}",
+            self.file.display(),
+            usable.len(),
+            entries(usable.iter().map(|(state, _)| state))
         )
-    };
-    let Preamble { format, format_version } = serde_json::from_str(&json).map_err(malformed)?;
-    ensure!(
-        format.as_deref() == Some(FORMAT),
-        InvalidArgument,
-        "this is not a state file: its \"format\" is not {FORMAT:?}"
-    );
-    ensure!(
-        format_version == Some(FORMAT_VERSION),
-        InvalidArgument,
-        "the state file's format_version is not the {FORMAT_VERSION} that this seedbank reads"
-    );
-    let document: Document = serde_json::from_str(&json).map_err(malformed)?;
-    document.states.into_iter().map(Entry::parse).collect()
+    }
 }
 
-impl Entry {
-    fn parse(self) -> Result<DeviceState> {
-        let device =
-            self.device.map(|name| name.parse::<Device>()?.on_node(self.node)).transpose()?;
-        let engine = self.cpu_engine.as_deref().map(str::parse).transpose()?;
-        Ok(DeviceState {
-            device,
-            state: GeneratorState::from_parts(-1, self.seed.0, self.offset.0, engine),
-        })
-    }
+fn entries<'a>(states: impl IntoIterator<Item = &'a SavedState>) -> String {
+    abridge(&states.into_iter().map(|it| format!("{:?}", it.entry())).join(", ")).into_owned()
 }

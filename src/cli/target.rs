@@ -10,16 +10,16 @@ use crate::model::{Device, DeviceSet, GeneratorId};
 pub struct Target {
     /// A named generator
     #[arg(conflicts_with_all = ["device", "node"])]
-    name: Option<String>,
+    pub name: Option<String>,
     /// A device's default generator: cpu, cuda:0, xpu:1, ...
     #[arg(long)]
-    device: Option<Device>,
+    pub device: Option<Device>,
     /// The label of the device's node
     #[arg(long, value_name = "LABEL")]
-    node: Option<String>,
+    pub node: Option<String>,
     /// Act on this state slot, without switching to it
     #[arg(long, value_name = "N", value_parser = number::small, allow_negative_numbers = true)]
-    state_index: Option<u32>,
+    pub state_index: Option<u32>,
 }
 
 #[derive(clap::Args)]

@@ -83,8 +83,12 @@ impl Caller {
                 }
                 // If the incarnation has ended, so has whatever the call did within it. Opening
                 // the next session reports that, which is the more useful thing to hear.
-                if !OUTLAST_A_RESTORE.contains(&Q::SERVICE) {
-                    self.session(deadline).await?;
+                // Any other failure would wrongly say that nothing has changed.
+                if !OUTLAST_A_RESTORE.contains(&Q::SERVICE)
+                    && let Err(cause) = self.session(deadline).await
+                    && cause.kind() == ErrorKind::StaleIncarnation
+                {
+                    return Err(cause);
                 }
             }
             return outcome;

@@ -6,6 +6,7 @@ use super::Run;
 use crate::error::{Result, ensure};
 use crate::model::{DeviceSet, DeviceState, Reseeded};
 use crate::wire::{pb, required};
+use crate::{blocking, gpu};
 
 impl Run {
     /// Says how many devices of each type a node has, so that an index past that is refused.
@@ -21,6 +22,12 @@ impl Run {
             ..Default::default()
         };
         self.caller.call(request).await.map(drop)
+    }
+
+    /// Declares this machine's CPU and the GPUs that this process can see.
+    pub async fn declare_local_devices(&self, node: &str) -> Result<()> {
+        let gpus = blocking::run(gpu::devices).await??;
+        self.declare_devices(node, &[("cpu", 1), ("cuda", gpus.len() as u32)]).await
     }
 
     /// The current state of each device in `set`, ordered by node, type and index. That means

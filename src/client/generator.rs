@@ -3,6 +3,8 @@
 use super::Run;
 use crate::error::Result;
 use crate::model::{GeneratorId, GeneratorInfo, GeneratorState, Reservation, Reserve};
+use crate::rng::Mt19937_64;
+use crate::sample::{Randint, Sample, Shape};
 use crate::wire::{pb, required};
 
 /// Calls the server with a request about this generator.
@@ -88,6 +90,17 @@ impl Generator {
     /// Draws 1 to 262,144 consecutive raw values from the CPU engine.
     pub async fn random_many(&self, count: u32) -> Result<Vec<u64>> {
         Ok(call!(self, RandomRequest { count: Some(count) }).await?.values)
+    }
+
+    /// Draws up to 2^30 values from the CPU engine, as `paddle.randint` does.
+    ///
+    /// The engine moves past all of them in one step. They are computed here, as the sample is
+    /// read, so the size of the array costs the network nothing.
+    pub async fn randint(&self, randint: Randint, shape: Shape) -> Result<Sample> {
+        let reply =
+            call!(self, ReserveRandintRequest { span: randint.span(), count: shape.count() });
+        let engine: Mt19937_64 = required(reply.await?.cpu_engine, "engine")?.try_into()?;
+        Ok(randint.sample(engine, shape))
     }
 
     /// Copies out the state.

@@ -77,8 +77,9 @@ impl Mt19937_64 {
     }
 
     /// Draws one value.
+    #[inline]
     pub fn next_u64(&mut self) -> u64 {
-        if self.position == WORDS {
+        if self.position >= WORDS {
             self.twist();
         }
         let mut value = self.words[self.position];
@@ -89,13 +90,20 @@ impl Mt19937_64 {
         value ^ (value >> 43)
     }
 
+    /// In three stretches, since an index that wraps would keep the loop from being vectorized.
     fn twist(&mut self) {
+        let twisted = |word: u64, next: u64, far: u64| {
+            let joined = (word & !LOW_BITS) | (next & LOW_BITS);
+            far ^ (joined >> 1) ^ ((joined & 1).wrapping_neg() & 0xb502_6f5a_a966_19e9)
+        };
         let words = &mut *self.words;
-        for i in 0..WORDS {
-            let joined = (words[i] & !LOW_BITS) | (words[(i + 1) % WORDS] & LOW_BITS);
-            let odd_term = (joined & 1) * 0xb502_6f5a_a966_19e9;
-            words[i] = words[(i + MIDDLE) % WORDS] ^ (joined >> 1) ^ odd_term;
+        for i in 0..MIDDLE {
+            words[i] = twisted(words[i], words[i + 1], words[i + MIDDLE]);
         }
+        for i in MIDDLE..WORDS - 1 {
+            words[i] = twisted(words[i], words[i + 1], words[i - MIDDLE]);
+        }
+        words[WORDS - 1] = twisted(words[WORDS - 1], words[0], words[MIDDLE - 1]);
         self.position = 0;
     }
 }

@@ -39,12 +39,23 @@ impl Run<'_, '_> {
             InvalidArgument,
             "the count is {count}; draw 1 to {RANDOM_VALUES} values at a time"
         );
+        self.draw(id, |engine| (0..count).map(|_| engine.next_u64()).collect())
+    }
+
+    /// Lets `draws` move the CPU engine.
+    pub fn draw<T>(
+        &mut self,
+        id: &GeneratorId,
+        draws: impl FnOnce(&mut Mt19937_64) -> T,
+    ) -> Result<T> {
         let (path, slot) = self.slot(id)?;
         let mut engine =
             self.moved_engine(&path)?.unwrap_or_else(|| Mt19937_64::from_seed_seq(slot.seed));
-        let values = (0..count).map(|_| engine.next_u64()).collect();
-        self.write_engine(&path, Some(&engine));
-        Ok(values)
+        let drawn = draws(&mut engine);
+        // After an empty draw the engine may still be fresh, and such a one is never stored.
+        let state = GeneratorState::new(slot.seed, slot.offset).with_cpu_engine(engine);
+        self.write_engine(&path, state.moved_engine());
+        Ok(drawn)
     }
 
     /// Starts a new life of the slot, which the old one's keys have no part in.

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use tokio::sync::{mpsc, oneshot};
 
+use crate::entropy;
 use crate::error::{Error, Result, error};
 use crate::run::Bank;
 use crate::store::Store;
@@ -69,7 +70,7 @@ pub fn stopping() -> Error {
 
 /// On a failure, every reply not yet released is dropped, and so never claims anything.
 fn commit_groups(mut store: impl Store, mut tasks: mpsc::Receiver<Task>) -> Result<()> {
-    let mut entropy = || getrandom::u64().expect("the operating system supplies entropy");
+    let mut entropy = entropy::next_u64;
     let mut group = Vec::new();
     let mut stop = false;
     while !stop && tasks.blocking_recv_many(&mut group, GROUP_LENGTH) > 0 {

@@ -7,6 +7,7 @@ mod device_service;
 mod generator_service;
 mod reservations;
 mod run_service;
+mod sample_service;
 mod session_service;
 mod snapshot_service;
 
@@ -33,7 +34,8 @@ use crate::store::EmbeddedStore;
 use crate::wire::pb::{
     self, device_service_server::DeviceServiceServer,
     generator_service_server::GeneratorServiceServer, run_service_server::RunServiceServer,
-    session_service_server::SessionServiceServer, snapshot_service_server::SnapshotServiceServer,
+    sample_service_server::SampleServiceServer, session_service_server::SessionServiceServer,
+    snapshot_service_server::SnapshotServiceServer,
 };
 
 /// How long calls in progress get to finish once the server is told to stop.
@@ -131,6 +133,7 @@ fn routes(service: Service) -> Routes {
         .add_service(
             SnapshotServiceServer::new(service.clone()).max_decoding_message_size(MESSAGE_BYTES),
         )
+        .add_service(SampleServiceServer::new(service.clone()))
         .add_service(RunServiceServer::new(service.clone()))
         .add_service(SessionServiceServer::new(service))
 }
@@ -142,6 +145,7 @@ async fn report(health: &HealthReporter, status: ServingStatus) {
         GeneratorServiceServer::<Service>::NAME,
         DeviceServiceServer::<Service>::NAME,
         SnapshotServiceServer::<Service>::NAME,
+        SampleServiceServer::<Service>::NAME,
         RunServiceServer::<Service>::NAME,
         SessionServiceServer::<Service>::NAME,
     ] {

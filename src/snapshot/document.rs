@@ -12,7 +12,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::rng::DERIVATION_VERSION;
 use crate::text;
 
-const FORMAT: &str = "seedbank-snapshot";
+pub const FORMAT: &str = "seedbank-snapshot";
 const FORMAT_VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

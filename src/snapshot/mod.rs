@@ -13,6 +13,7 @@ use contents::Contents;
 pub(crate) use decimal::Decimal;
 pub use diff::Difference;
 use document::Document;
+pub(crate) use document::FORMAT;
 
 use crate::error::Result;
 use crate::model::{GeneratorId, GeneratorInfo};

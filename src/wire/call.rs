@@ -112,6 +112,11 @@ calls! {
 }
 
 calls! {
+    SampleService:
+    ReserveRandintRequest -> ReserveRandintResponse with call_id;
+}
+
+calls! {
     SessionService:
     OpenSessionRequest -> OpenSessionResponse;
     CloseSessionRequest -> CloseSessionResponse;

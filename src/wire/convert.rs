@@ -68,8 +68,7 @@ impl TryFrom<pb::GeneratorState> for GeneratorState {
     type Error = Error;
 
     fn try_from(state: pb::GeneratorState) -> Result<Self> {
-        let engine =
-            state.cpu_engine.map(|it| Mt19937_64::from_parts(&it.words, it.position as usize));
+        let engine = state.cpu_engine.map(TryInto::try_into);
         Ok(Self::from_parts(state.device, state.seed, state.offset, engine.transpose()?))
     }
 }
@@ -79,6 +78,14 @@ impl From<&GeneratorState> for pb::GeneratorState {
     fn from(state: &GeneratorState) -> Self {
         let cpu_engine = state.moved_engine().map(Into::into);
         Self { device: state.device(), seed: state.seed(), offset: state.offset(), cpu_engine }
+    }
+}
+
+impl TryFrom<pb::CpuEngine> for Mt19937_64 {
+    type Error = Error;
+
+    fn try_from(engine: pb::CpuEngine) -> Result<Self> {
+        Self::from_parts(&engine.words, engine.position as usize)
     }
 }
 

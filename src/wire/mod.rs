@@ -2,6 +2,7 @@
 
 mod call;
 mod convert;
+mod draws;
 mod status;
 
 pub use call::{Reply, Request};

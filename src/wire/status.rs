@@ -22,7 +22,7 @@ fn code(kind: ErrorKind) -> Code {
         }
         ErrorKind::LimitExceeded => Code::ResourceExhausted,
         ErrorKind::Unavailable | ErrorKind::Storage => Code::Unavailable,
-        ErrorKind::Io | ErrorKind::Internal => Code::Internal,
+        ErrorKind::Io | ErrorKind::Gpu | ErrorKind::Internal => Code::Internal,
     }
 }
 

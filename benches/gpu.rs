@@ -1,0 +1,53 @@
+//! Fills on `cuda:0`, beside cuRAND's Philox generator. Needs a GPU, NVRTC and cuRAND.
+
+// cuRAND's Philox generator is reachable only through its C functions.
+#![allow(unsafe_code)]
+
+mod rounds;
+
+use std::error::Error;
+
+use cudarc::curand::{result as curand, sys};
+use cudarc::driver::result::ctx;
+use rounds::{compare, print_header, seconds};
+use seedbank::Device;
+use seedbank::gpu::Gpu;
+use seedbank::sample::{Distribution, Fill, Shape};
+
+const COUNT: usize = 1 << 28;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let gpu = Gpu::open(&Device::new("cuda", 0)?)?;
+    // SAFETY: loading runs the initializers of NVIDIA's library, as in any CUDA program.
+    if !unsafe { sys::is_culib_present() } {
+        return Err("cannot find libcurand.so; put its folder in LD_LIBRARY_PATH".into());
+    }
+    let generator =
+        curand::create_generator_kind(sys::curandRngType::CURAND_RNG_PSEUDO_PHILOX4_32_10)?;
+    println!("{}\n", gpu.info().name);
+    print_header();
+    for (distribution, name, their_name) in [
+        (Distribution::Uniform, "Philox uniform", "curandGenerateUniform"),
+        (Distribution::Normal, "Philox normal", "curandGenerateNormal"),
+    ] {
+        let fill = Fill::stream(distribution, 42, 0, 0, Shape::new([COUNT as i64])?);
+        let mut buffer = gpu.allocate(&fill)?;
+        let out = buffer.device_pointer() as *mut f32;
+        let theirs = || {
+            // SAFETY: the generator is live, and the buffer has room for this many values.
+            let started = unsafe {
+                match distribution {
+                    Distribution::Normal => {
+                        curand::fill::normal_f32(generator, out, COUNT, 0.0, 1.0)
+                    }
+                    _ => curand::fill::uniform_f32(generator, out, COUNT),
+                }
+            };
+            started.unwrap();
+            ctx::synchronize().unwrap();
+        };
+        let ours = || seconds(|| gpu.fill(&fill, &mut buffer).unwrap());
+        compare(COUNT, (name, ours), (their_name, || seconds(theirs)), Some(0.95));
+    }
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! Users' files, which are either written whole or left as they were.
+
+mod arrays;
+mod output;
+mod states;
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+pub use arrays::ArrayFile;
+pub use output::Output;
+pub use states::find_states;
+
+use crate::error::{Error, Result};
+use crate::snapshot::Snapshot;
+
+impl Snapshot {
+    /// Reads a snapshot file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::from_json(&read(path)?).map_err(|cause| cause.within(path.display()))
+    }
+
+    /// Writes a snapshot file. After a crash, `path` holds either all of it or what it held before.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        write(path.as_ref(), &self.to_json())
+    }
+}
+
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).map_err(|cause| Error::io("read", path, &cause))
+}
+
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let output = Output::create(path)?;
+    output.file().write_all(bytes).map_err(output.failed())?;
+    output.commit()
+}
+
+pub fn parent_directory(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

@@ -1,0 +1,121 @@
+//! Working out what a file is from its bytes. Its name plays no part.
+
+use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
+
+use super::objects::Objects;
+use super::saved::{Contents, SavedState};
+use super::{json, native, paddle, pickle, search, torch, torch_save};
+use crate::error::{Error, Result, error};
+use crate::limits::STATE_TEXT_BYTES;
+use crate::text;
+
+/// Holds any bare torch state whole.
+const HEAD_BYTES: u64 = 8192;
+
+/// What a file holds, if it is not damaged.
+pub enum Found {
+    /// One or more.
+    States(Vec<SavedState>),
+    /// Why the file is taken to be something else.
+    Nothing(String),
+}
+
+impl Found {
+    pub fn states(self) -> Result<Vec<SavedState>> {
+        match self {
+            Self::States(states) => Ok(states),
+            Self::Nothing(reason) => Err(error!(InvalidArgument, "{reason}")),
+        }
+    }
+}
+
+impl SavedState {
+    /// Every state in the contents of a file, in order. It is an error if there is none.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Vec<Self>> {
+        states_in(Cursor::new(bytes))?.states()
+    }
+}
+
+pub fn states_in(mut input: impl BufRead + Seek) -> Result<Found> {
+    let mut head = Vec::new();
+    input.by_ref().take(HEAD_BYTES).read_to_end(&mut head).map_err(unreadable)?;
+    let length = input.seek(SeekFrom::End(0)).map_err(unreadable)?;
+    input.rewind().map_err(unreadable)?;
+
+    let mut objects = Objects::default();
+    let (format, root) = if is_bare_state(&head) {
+        return Ok(listed(vec![torch::read(&head)?]));
+    } else if torch_save::is_zip(&head) {
+        match torch_save::read_zip(input, &mut objects)? {
+            Some(root) => ("torch.save file", root),
+            None => return Ok(Found::Nothing("the zip archive is not from torch.save".to_owned())),
+        }
+    } else if pickle::has_magic(&head) {
+        ("pickle", torch_save::read_pickle(&mut input, &mut objects)?)
+    } else {
+        let mut bytes = Vec::new();
+        if length <= STATE_TEXT_BYTES {
+            input.read_to_end(&mut bytes).map_err(unreadable)?;
+        }
+        let text = text::decode(&bytes).unwrap_or_default();
+        if paddle::looks_like_text(&text) {
+            return paddle::read_text(&text).map(listed);
+        } else if !text.trim_start().starts_with(['{', '[']) {
+            return unknown(&head, length);
+        } else if let Some(states) = native::read(&text)? {
+            return Ok(listed(states.into_iter().map(Contents::Seedbank).collect()));
+        }
+        ("JSON", json::read(&text, &mut objects)?)
+    };
+    Ok(match search::states(objects.node(root))? {
+        states if states.is_empty() => Found::Nothing(format!("the {format} holds no RNG state")),
+        states => Found::States(states),
+    })
+}
+
+/// The world size that Hugging Face's `training_args.bin` recorded.
+pub fn process_count(input: impl Read + Seek) -> Option<u32> {
+    let mut objects = Objects::default();
+    torch_save::read_zip(input, &mut objects).ok()?;
+    objects.nodes().find_map(|node| node.get("num_processes").integer())
+}
+
+/// A bare state starts with its seed, which can look like the start of anything. So sixteen bytes
+/// are a state unless all of them make sense as something else.
+fn is_bare_state(whole: &[u8]) -> bool {
+    if whole.len() != torch::CUDA_BYTES {
+        return torch::is_unmistakable(whole);
+    }
+    let mut rest = whole;
+    let is_pickle = pickle::has_magic(whole)
+        && pickle::read(&mut rest, &mut Objects::default()).is_ok()
+        && rest.is_empty();
+    !is_pickle && !whole.iter().all(|it| it.is_ascii_graphic() || it.is_ascii_whitespace())
+}
+
+fn unknown(head: &[u8], length: u64) -> Result<Found> {
+    if torch::has_state_size(head) && str::from_utf8(head).is_err() {
+        torch::read(head)?;
+    }
+    Ok(Found::Nothing(format!(
+        "its {length} bytes are no RNG state: {}. Nor is it a torch.save file, a pickle of \
+         protocol 2 or later, or JSON or Paddle's text of up to {STATE_TEXT_BYTES} bytes",
+        torch::accepted_sizes()
+    )))
+}
+
+fn listed(all: Vec<Contents>) -> Found {
+    if all.is_empty() {
+        return Found::Nothing("its list of states is empty".to_owned());
+    }
+    let is_alone = all.len() == 1;
+    let state = |(index, contents)| {
+        let entry = if is_alone { String::new() } else { format!("[{index}]") };
+        SavedState { entry, listed_rank: None, contents }
+    };
+    Found::States(all.into_iter().enumerate().map(state).collect())
+}
+
+fn unreadable(cause: io::Error) -> Error {
+    error!(Io, "it cannot be read: {cause}")
+}

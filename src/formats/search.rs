@@ -1,0 +1,164 @@
+//! Finding the states anywhere in an object, so that no trainer's layout needs code of its own.
+//!
+//! Most states are known by their shape. A torch CUDA state is any sixteen bytes, so there the
+//! keys that lead to it have to say so.
+
+use std::collections::HashSet;
+
+use super::objects::{Node, Value};
+use super::saved::{Contents, SavedState};
+use super::{numpy, paddle, torch, torch_save};
+use crate::error::{Result, ensure};
+use crate::limits::{STATE_FILE_DEPTH, STATE_FILE_STATES};
+use crate::text::abridge;
+
+/// Where Hugging Face, Accelerate and Megatron put torch states. Anything else there is an error.
+const STATE_KEYS: [&str; 7] = [
+    "cpu",
+    "cuda",
+    "torch_manual_seed",
+    "torch_cuda_manual_seed",
+    "torch_rng_state",
+    "cuda_rng_state",
+    "rng_tracker_states",
+];
+/// Parts of other keys under which a tensor of the right size is taken for a state.
+const HINTS: [&str; 11] =
+    ["rng", "rand", "seed", "gen", "cuda", "gpu", "npu", "xpu", "hpu", "mlu", "musa"];
+/// A list of dicts with one of these keys has a dict for each rank: PaddleNLP's, and Megatron's.
+const RANK_KEYS: [&str; 2] = ["python", "random_rng_state"];
+/// Shared objects are searched once for each path to them, which could otherwise take for ever.
+const MOST_STEPS: usize = 1 << 27;
+
+pub fn states(root: Node) -> Result<Vec<SavedState>> {
+    let mut search = Search::default();
+    search.visit(root, 0)?;
+    Ok(search.found)
+}
+
+#[derive(Default)]
+struct Search<'a> {
+    path: Vec<Step<'a>>,
+    /// The objects that are being searched, and those that turned out to hold nothing.
+    closed: HashSet<usize>,
+    steps: usize,
+    found: Vec<SavedState>,
+}
+
+#[derive(Clone, Copy)]
+enum Step<'a> {
+    Key(Node<'a>),
+    Index(usize),
+    Rank {
+        index: usize,
+        of: usize,
+    },
+    /// Into the arguments or the state of an instance.
+    Inside(Node<'a>),
+}
+
+impl<'a> Search<'a> {
+    fn visit(&mut self, node: Node<'a>, depth: usize) -> Result<()> {
+        let Value::Object(id) = node.value else { return Ok(()) };
+        if !self.closed.insert(id) {
+            return Ok(());
+        }
+        self.steps += node.items().len() + node.entries().count();
+        ensure!(self.steps <= MOST_STEPS, InvalidArgument, "it is too tangled to search");
+        ensure!(
+            depth <= STATE_FILE_DEPTH,
+            InvalidArgument,
+            "its objects are nested past the limit of {STATE_FILE_DEPTH}"
+        );
+        let found_before = self.found.len();
+        match self.recognize(node) {
+            Some(contents) => self.record(contents)?,
+            None => self.visit_children(node, depth + 1)?,
+        }
+        if self.found.len() > found_before {
+            self.closed.remove(&id);
+        }
+        Ok(())
+    }
+
+    fn visit_children(&mut self, node: Node<'a>, depth: usize) -> Result<()> {
+        let of = node.items().len();
+        let is_by_rank = RANK_KEYS.iter().any(|key| !node.at(0).get(key).is_none());
+        self.steps += node.at(0).entries().count();
+        let items = node.items().enumerate().map(|(index, item)| {
+            (if is_by_rank { Step::Rank { index, of } } else { Step::Index(index) }, item)
+        });
+        let entries = node.entries().map(|(key, value)| (Step::Key(key), value));
+        let inside = [node.arguments(), node.state()].map(|part| (Step::Inside(node), part));
+        for (step, child) in items.chain(entries).chain(inside) {
+            self.path.push(step);
+            self.visit(child, depth)?;
+            self.path.pop();
+        }
+        Ok(())
+    }
+
+    fn recognize(&self, node: Node) -> Option<Result<Contents>> {
+        match torch_save::tensor_bytes(node) {
+            Ok(Some(bytes)) if self.must_be_state() || torch::is_unmistakable(&bytes) => {
+                Some(torch::read(&bytes))
+            }
+            Ok(Some(bytes)) => torch::read(&bytes).ok().filter(|_| self.may_be_state()).map(Ok),
+            Ok(None) => paddle::recognize(node).or_else(|| numpy::recognize(node)),
+            Err(cause) => Some(Err(cause)),
+        }
+    }
+
+    fn record(&mut self, contents: Result<Contents>) -> Result<()> {
+        let entry = self.entry();
+        let contents =
+            contents.map_err(|it| if entry.is_empty() { it } else { it.within(&entry) })?;
+        ensure!(
+            self.found.len() < STATE_FILE_STATES,
+            InvalidArgument,
+            "it holds more than the limit of {STATE_FILE_STATES} states"
+        );
+        let listed_rank = self.path.iter().find_map(|step| match *step {
+            Step::Rank { index, of } => Some((index, of)),
+            _ => None,
+        });
+        self.found.push(SavedState { entry, listed_rank, contents });
+        Ok(())
+    }
+
+    /// The keys and the class names on the way here, innermost first.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.path.iter().rev().filter_map(|step| match step {
+            Step::Key(key) => key.text(),
+            Step::Inside(instance) => instance.callee(),
+            Step::Index(_) | Step::Rank { .. } => None,
+        })
+    }
+
+    /// A file of nothing but byte tensors was given to us as a state, too.
+    fn must_be_state(&self) -> bool {
+        self.names().next().is_none() || self.names().take(2).any(|it| STATE_KEYS.contains(&it))
+    }
+
+    fn may_be_state(&self) -> bool {
+        self.names().any(|name| {
+            let name = abridge(name).to_ascii_lowercase();
+            name.split(|it: char| !it.is_ascii_alphabetic())
+                .any(|word| HINTS.iter().any(|hint| word.starts_with(hint)))
+        })
+    }
+
+    fn entry(&self) -> String {
+        let spell = |step: &Step| match *step {
+            Step::Index(index) | Step::Rank { index, .. } => format!("[{index}]"),
+            Step::Key(key) => match (key.text(), key.integer::<i64>()) {
+                (Some(text), _) => format!(".{}", abridge(text).escape_debug()),
+                (_, Some(number)) => format!("[{number}]"),
+                _ => "[?]".to_owned(),
+            },
+            Step::Inside(_) => String::new(),
+        };
+        let entry: String = self.path.iter().map(spell).collect();
+        abridge(entry.strip_prefix('.').unwrap_or(&entry)).into_owned()
+    }
+}
