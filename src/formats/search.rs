@@ -89,12 +89,22 @@ impl<'a> Search<'a> {
             (if is_by_rank { Step::Rank { index, of } } else { Step::Index(index) }, item)
         });
         let entries = node.entries().map(|(key, value)| (Step::Key(key), value));
-        let inside = [node.arguments(), node.state()].map(|part| (Step::Inside(node), part));
-        for (step, child) in items.chain(entries).chain(inside) {
-            self.path.push(step);
-            self.visit(child, depth)?;
-            self.path.pop();
+        for (step, child) in items.chain(entries) {
+            self.visit_step(step, child, depth)?;
         }
+        // A pickled `RandomState` is built around an engine, which its own state then overwrites.
+        let found_before = self.found.len();
+        self.visit_step(Step::Inside(node), node.state(), depth)?;
+        if self.found.len() == found_before {
+            self.visit_step(Step::Inside(node), node.arguments(), depth)?;
+        }
+        Ok(())
+    }
+
+    fn visit_step(&mut self, step: Step<'a>, child: Node<'a>, depth: usize) -> Result<()> {
+        self.path.push(step);
+        self.visit(child, depth)?;
+        self.path.pop();
         Ok(())
     }
 

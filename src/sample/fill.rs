@@ -5,9 +5,9 @@ use crate::error::{Result, ensure};
 use crate::rng::Philox4x32;
 
 /// Words that are drawn and then converted while they are still in the first-level cache.
-const BATCH_WORDS: usize = 3072;
+const BATCH_WORDS: usize = 4096;
 /// The least that is worth a thread.
-const PART_WORDS: u64 = 64 * BATCH_WORDS as u64;
+const PART_WORDS: u64 = 48 * BATCH_WORDS as u64;
 const MOST_PARTS: u64 = 256;
 
 /// Says which Philox4x32-10 values go where in an array. [`sample`](Self::sample) computes them

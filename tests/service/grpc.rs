@@ -13,7 +13,7 @@ use self::pb::*;
 use crate::harness::{AWKWARD_SEEDS, Server};
 
 #[allow(dead_code, clippy::all)]
-mod pb {
+pub mod pb {
     tonic::include_proto!("seedbank.v1");
 }
 

@@ -1,5 +1,6 @@
 //! The real binary, driven through the Rust client, raw gRPC and the command line.
 
+mod array_files;
 mod cli;
 mod compatibility;
 mod crashes;
@@ -11,5 +12,7 @@ mod lifecycle;
 mod proxy;
 mod reservations;
 mod retries;
+mod sampling;
 mod snapshot_files;
 mod snapshots;
+mod state_files;

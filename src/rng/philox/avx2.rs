@@ -9,7 +9,7 @@ use crate::rng::simd::has_avx2;
 
 const LANES: usize = 8;
 /// Independent sets of lanes in flight, which hide the latency of each other's multiplications.
-const SETS: usize = 3;
+const SETS: usize = 4;
 
 /// Which block each lane holds: in words 0 and 1, and in words 2 and 3. `multiply` turns either
 /// order into the other, just as a round moves each half to the other's place, so no round needs
@@ -33,8 +33,8 @@ pub fn fill_blocks<const WORD: usize>(seed: u64, first: u128, out: &mut [Block])
 fn fill_batches<const WORD: usize>(seed: u64, first: u128, out: &mut [Block]) {
     // A lane cannot carry into the next word of its counter. That comes once in 2^32 blocks.
     let before_carry = (u32::MAX - words(first)[WORD]) as usize;
-    let (batches, _) = out.split_at_mut(out.len().min(before_carry));
-    let (batches, _) = batches.as_chunks_mut::<{ SETS * LANES }>();
+    let (uncarried, _) = out.split_at_mut(out.len().min(before_carry));
+    let (batches, _) = uncarried.as_chunks_mut::<{ SETS * LANES }>();
 
     let splat = |word: u32| _mm256_set1_epi32(word as i32);
     let keys: [_; ROUNDS as usize] =
@@ -48,10 +48,14 @@ fn fill_batches<const WORD: usize>(seed: u64, first: u128, out: &mut [Block]) {
             *set = counters;
             counters[WORD] = _mm256_add_epi32(counters[WORD], splat(LANES as u32));
         }
-        for key in keys {
-            for set in &mut sets {
-                *set = round(*set, key);
-            }
+        let mut apply = |key| sets.iter_mut().for_each(|set| *set = round(*set, key));
+        // Apart from the loop, the compiler sees that half of these two rounds is the same for
+        // every batch. Unrolling all ten is slower: it then schedules one set after another.
+        apply(keys[0]);
+        apply(keys[1]);
+        for &[first, second] in keys[2..].as_chunks().0 {
+            apply(first);
+            apply(second);
         }
         for (blocks, set) in batch.as_chunks_mut::<LANES>().0.iter_mut().zip(sets) {
             *blocks = cast(transpose(set));

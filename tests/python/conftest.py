@@ -1,0 +1,74 @@
+import os
+import subprocess
+from pathlib import Path
+
+import nvidia
+import pytest
+from harness import ROOT, Cli, Server
+
+CUDA = Path(next(iter(nvidia.__path__))) / "cu13"
+NATIVE = Path(__file__).parent / "native"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="use this machine's GPU, not an emulated one"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return collection_path.name == "test_real_gpu.py" and not config.getoption("--gpu") or None
+
+
+def compile_native(name, output, *options):
+    includes = [f"-I{it}" for it in (CUDA / "include", CUDA / "include/cccl", ROOT / "src/gpu")]
+    command = ["g++", "-O2", "-std=c++17", *includes, *options, NATIVE / name, "-o", output]
+    subprocess.run(command, check=True)
+    return output
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = Server(tmp_path)
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def hosted(cli, server):
+    return cli.using(SEEDBANK_ENDPOINT=server.endpoint)
+
+
+@pytest.fixture(scope="session")
+def oracle(tmp_path_factory):
+    program = compile_native("oracle.cpp", tmp_path_factory.mktemp("oracle") / "oracle")
+    return lambda *arguments: subprocess.check_output([program, *map(str, arguments)])
+
+
+@pytest.fixture(scope="session")
+def emulated_driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    # It answers to every name that is tried, so that a real driver cannot come first.
+    compile_native("emulated_driver.cpp", folder / "libcuda.so.1", "-shared", "-fPIC")
+    (folder / "libcuda.so").symlink_to("libcuda.so.1")
+    return folder
+
+
+@pytest.fixture
+def emulated(cli, emulated_driver):
+    return cli.using(LD_LIBRARY_PATH=f"{emulated_driver}:{CUDA / 'lib'}")
+
+
+@pytest.fixture
+def gpu(request, cli):
+    """The command line, on a machine with a GPU of one kind or the other."""
+    if not request.config.getoption("--gpu"):
+        return request.getfixturevalue("emulated")
+    inherited = {k: v for k, v in os.environ.items() if k.startswith("CUDA_")}
+    paths = filter(None, [str(CUDA / "lib"), os.environ.get("LD_LIBRARY_PATH")])
+    return cli.using(LD_LIBRARY_PATH=":".join(paths), **inherited)

@@ -1,0 +1,83 @@
+"""Running the real binary."""
+
+import json
+import os
+import shlex
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+BINARY = os.environ.get("SEEDBANK_BINARY", str(ROOT / "target/debug/seedbank"))
+PATIENCE = 60
+
+
+class Cli:
+    def __init__(self, folder, **environment):
+        self.folder = folder
+        self.environment = environment
+
+    def using(self, **environment):
+        return Cli(self.folder, **self.environment | environment)
+
+    def run(self, line):
+        return subprocess.run(
+            [BINARY, *shlex.split(line)],
+            cwd=self.folder,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            check=False,
+        )
+
+    def json(self, line):
+        done = self.run(f"{line} --output json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def array(self, line):
+        self.json(f"{line} --out out.npy")
+        return np.load(self.folder / "out.npy")
+
+    def assert_fails(self, line, cause):
+        done = self.run(line)
+        assert done.returncode not in (0, 101), done.stderr
+        assert cause in done.stderr
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder = folder
+        self.endpoint = "127.0.0.1:0"
+        self.start()
+
+    def start(self):
+        log = self.folder / "server.log"
+        arguments = [
+            "serve",
+            "--listen",
+            self.endpoint,
+            "--data-dir",
+            "data",
+            "--log-format",
+            "json",
+        ]
+        with log.open("w") as stderr:
+            self.process = subprocess.Popen([BINARY, *arguments], cwd=self.folder, stderr=stderr)
+        deadline = time.monotonic() + PATIENCE
+        while not log.read_text().endswith("\n"):
+            assert time.monotonic() < deadline, "the server did not start"
+            time.sleep(0.005)
+        self.endpoint = json.loads(log.read_text().splitlines()[0])["address"]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def assert_same_bits(ours, theirs):
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    assert ours.tobytes() == theirs.tobytes()

@@ -1,0 +1,153 @@
+"""`state inspect` on the folders that trainers write.
+
+Hugging Face and Accelerate write theirs here for real. Megatron needs a GPU and PaddleNLP an older
+Paddle, so their layouts are rebuilt, with the real torch and Paddle saving them.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+import torch
+from test_cli_states import cuda_state
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainers")
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=3", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    job = Path(__file__).with_name("trainer_job.py")
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, *launch, job], cwd=folder, env=environment, check=True)
+    return folder
+
+
+def rows(report, *fields):
+    return [tuple(state[field] for field in fields) for state in report["states"]]
+
+
+def test_hugging_face_seeds_every_rank_alike(cli, written):
+    report = cli.json(f"state inspect {written}/hf")
+    kinds = [("python", "python"), ("numpy", "numpy-legacy"), ("cpu", "torch-cpu")]
+    assert rows(report, "rank", "entry", "kind") == [
+        (rank, *kind) for rank in "012" for kind in kinds
+    ]
+    assert len(report["warnings"]) == 3
+    assert report["warnings"][2].startswith(
+        "ranks 0, 1 and 2 hold the same torch-cpu stream (seed 42, in cpu) at the same position"
+    )
+
+
+def test_accelerate_with_a_seed_for_each_rank_gets_no_warning(cli, written):
+    report = cli.json(f"state inspect {written}/accelerate")
+    seeds = [row for row in rows(report, "rank", "entry", "seed") if row[1] == "torch_manual_seed"]
+    assert seeds == [(str(rank), "torch_manual_seed", str(100 + rank)) for rank in range(3)]
+    assert (len(report["states"]), report["warnings"]) == (9, [])
+
+
+@pytest.mark.parametrize(
+    ("lost", "options"),
+    [
+        ("hf/checkpoint-1/rng_state_0.pth", ""),
+        ("hf/checkpoint-1/rng_state_2.pth", ""),
+        ("accelerate/random_states_1.pkl", ""),
+        ("accelerate/random_states_2.pkl", "--world-size 3"),
+    ],
+)
+def test_a_missing_rank_is_named(cli, written, tmp_path, lost, options):
+    shutil.copytree(written, tmp_path, dirs_exist_ok=True)
+    (tmp_path / lost).unlink()
+    warnings = cli.json(f"state inspect {Path(lost).parent} {options}")["warnings"]
+    assert [it for it in warnings if "missing" in it] == [
+        f"the file of rank {lost[-5]} is missing: {lost}"
+    ]
+
+
+def test_a_damaged_rank_is_an_error_and_the_others_are_still_shown(cli, written, tmp_path):
+    shutil.copytree(written / "accelerate", tmp_path / "it")
+    damaged = tmp_path / "it/random_states_1.pkl"
+    damaged.write_bytes(damaged.read_bytes()[:5000])
+    done = cli.run("state inspect it --output json")
+    assert done.returncode == 2
+    assert "error: it/random_states_1.pkl: the torch.save file is truncated" in done.stderr
+    assert set(rows(json.loads(done.stdout), "rank")) == {("0",), ("2",)}
+
+
+def megatron_rank(seed, tracker):
+    return {
+        "random_rng_state": random.Random(seed).getstate(),
+        "np_rng_state": np.random.RandomState(seed).get_state(),
+        "torch_rng_state": torch.Generator().manual_seed(seed).get_state(),
+        "cuda_rng_state": cuda_state(seed, 8),
+        "rng_tracker_states": {"model-parallel-rng": tracker},
+    }
+
+
+def test_megatron(cli, tmp_path):
+    for name, rng_state in {
+        "00_000": [megatron_rank(1, cuda_state(50, 4)), megatron_rank(2, cuda_state(51, 4))],
+        "00_001": [megatron_rank(3, cuda_state(52, 4)), megatron_rank(4, cuda_state(53, 4))],
+        "01_000": [megatron_rank(5, cuda_state(54, 4)), megatron_rank(6, cuda_state(50, 400))],
+    }.items():
+        folder = tmp_path / f"iter_0000010/mp_rank_{name}"
+        folder.mkdir(parents=True)
+        checkpoint = {
+            "args": argparse.Namespace(seed=1),
+            "model": torch.ones(10**6),
+            "rng_state": rng_state,
+        }
+        torch.save(checkpoint, folder / "model_optim_rng.pt")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("10")
+
+    report = cli.json("state inspect .")
+    tracker = "rng_state[{}].rng_tracker_states.model-parallel-rng".format
+    assert len(report["states"]) == 30
+    assert rows(report, "rank", "entry", "seed", "offset")[-1] == ("1.0.1", tracker(1), "50", "400")
+    missing, shared = report["warnings"]
+    assert (
+        missing
+        == "the file of rank 1.1 is missing: ./iter_0000010/mp_rank_01_001/model_optim_rng.pt"
+    )
+    assert shared.startswith("ranks 0.0.0 and 1.0.1 hold the same torch-cuda stream (seed 50, ")
+    assert "at different positions" in shared
+
+
+def paddlenlp_rank(seed, rank):
+    paddle.seed(seed)
+    return {
+        "python": random.Random(rank).getstate(),
+        "numpy": np.random.RandomState(rank).get_state(),
+        "cuda": paddle.get_rng_state(),
+        "cpu": paddle.framework.core.default_cpu_generator().get_state(),
+    }
+
+
+def test_paddlenlp(hosted, tmp_path):
+    ranks = [paddlenlp_rank(seed, rank) for rank, seed in enumerate([7, 8, 7])]
+    paddle.save(ranks, str(tmp_path / "it/rng_state_3.pth"))
+    report = hosted.json("state inspect it")
+    assert rows(report, "rank", "entry", "seed")[6:8] == [
+        ("1", "[1].cuda[0]", "8"),
+        ("1", "[1].cpu", "8"),
+    ]
+    [warning] = report["warnings"]
+    assert warning.startswith("ranks 0 and 2 hold the same paddle stream (seed 7, ")
+
+    line = "state import --device cpu --file it/rng_state_3.pth"
+    hosted.assert_fails(line, 'pick with --entry from "[0].cuda[0]", "[0].cpu"')
+    hosted.assert_fails("state import --all --file it/rng_state_3.pth --entry [1]", "not one list")
+    assert hosted.json(f"{line} --entry [1].cpu")["seed"] == "8"
+
+    paddle.save(ranks[:2], str(tmp_path / "it/rng_state_3.pth"))
+    assert hosted.json("state inspect it")["warnings"] == [
+        "it/rng_state_3.pth has the states of 2 of 3 ranks"
+    ]
