@@ -1,13 +1,15 @@
 //! Generates the gRPC code with protox, so that a build needs no `protoc`.
 
-use std::{env, error::Error, fs, path::Path};
+use std::{env, error::Error, fs, io, path::Path};
 
 use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = ["device", "generator", "run", "sample", "session", "snapshot"]
-        .map(|name| format!("seedbank/v1/{name}.proto"));
+    let files = fs::read_dir("proto/seedbank/v1")?.map(|entry| Ok(entry?.path()));
+    let mut files = files.collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| file.extension().is_some_and(|it| it == "proto"));
+    files.sort();
     let descriptors = protox::compile(files, ["proto"])?;
     fs::write(
         Path::new(&env::var("OUT_DIR")?).join("descriptors.bin"),

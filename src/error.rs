@@ -30,7 +30,8 @@ pub enum ErrorKind {
     InvalidSnapshot,
     /// There is no such run, generator, state slot, key or snapshot.
     NotFound,
-    /// The name or label is taken, or the key was reserved with another count or alignment.
+    /// The name or label is taken, the key was reserved with another count or alignment, or the
+    /// run has another root seed.
     AlreadyExists,
     /// An offset would pass 2^64 - 1, or a device index is past what its node declared.
     OutOfRange,
@@ -40,6 +41,10 @@ pub enum ErrorKind {
     KeyRetired,
     /// The server no longer knows whether an earlier attempt at the call took effect.
     SessionExpired,
+    /// Not every member of the job reached a checkpoint or a resume in time.
+    MembersMissing,
+    /// The members disagree with each other, or with the checkpoint that they would resume from.
+    CheckpointMismatch,
     /// A stated limit would be passed.
     LimitExceeded,
     /// No server answered in time.

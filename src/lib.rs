@@ -47,11 +47,15 @@ mod testing;
 mod text;
 mod wire;
 
-pub use client::{Client, ClientBuilder, Generator, Restore, Restored, Run};
+pub use client::{
+    Auditor, Checkpoint, Checkpointed, Client, ClientBuilder, DiffPoint, Generator, Restore,
+    Restored, Resume, Resumed, Run, RunDiff,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use inspect::{InspectedState, Inspection};
 pub use model::{
-    Device, DeviceSet, DeviceState, GeneratorId, GeneratorInfo, GeneratorState, Reseeded,
-    Reservation, Reserve, RunInfo, SnapshotInfo,
+    Attachment, AuditRecord, Device, DeviceSet, DeviceState, GeneratorId, GeneratorInfo,
+    GeneratorState, LocalState, Member, Reseeded, Reservation, Reserve, RunInfo, ScopePath,
+    SharedState, SnapshotInfo,
 };
 pub use snapshot::{Difference, Snapshot};

@@ -41,3 +41,15 @@ pub const STATE_TEXT_BYTES: u64 = 256 << 20;
 pub const STATE_FILE_MEMORY: usize = 1 << 30;
 pub const STATE_FILE_DEPTH: usize = 200;
 pub const STATE_FILE_STATES: usize = 100_000;
+
+pub const MEMBERS: u32 = 100_000;
+/// What one member attaches to a checkpoint.
+pub const ATTACHMENT_BYTES: usize = 1 << 20;
+pub const COLLECTIVE_WAIT: Duration = Duration::from_hours(24);
+
+pub const PATH_ELEMENTS: usize = 32;
+pub const AUDIT_BATCH: usize = 4096;
+/// Records that the server keeps for one run.
+pub const AUDIT_RECORDS: u64 = 1_000_000;
+/// Records that a client holds while the server is away.
+pub const AUDIT_BUFFER: usize = 1 << 16;

@@ -1,8 +1,9 @@
-//! Text that comes from outside.
+//! Text that comes from outside, and text for messages.
 
 use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_8};
+use itertools::Itertools;
 
 /// Reads UTF-8, or whatever a byte order mark announces: PowerShell's `>` writes UTF-16.
 pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
@@ -19,4 +20,17 @@ pub fn abridge(text: &str) -> Cow<'_, str> {
     let head = &text[..text.floor_char_boundary(KEPT_BYTES)];
     let tail = &text[text.ceil_char_boundary(text.len() - KEPT_BYTES)..];
     format!("{head} ... {tail}").into()
+}
+
+/// As in `member 3` or `members 0, 2, 4-7`. `indices` are in order.
+pub fn members(indices: impl IntoIterator<Item = u32>) -> String {
+    let runs = indices.into_iter().map(|index| (index, index));
+    let runs = runs.coalesce(|a, b| if a.1 + 1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
+    let spell = |(first, last): (u32, u32)| match last - first {
+        0 => first.to_string(),
+        1 => format!("{first}, {last}"),
+        _ => format!("{first}-{last}"),
+    };
+    let list = runs.map(spell).join(", ");
+    format!("member{} {}", if list.contains([',', '-']) { "s" } else { "" }, abridge(&list))
 }

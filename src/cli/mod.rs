@@ -2,6 +2,7 @@
 
 mod array_output;
 mod devices;
+mod diff;
 mod fill;
 mod generator;
 mod node;
@@ -30,7 +31,7 @@ use crate::error::{ErrorKind, Result, error};
 const EXIT_CODES: &str = "\
 Exit codes:
   0  success                      5  stale incarnation, retired key or expired session
-  1  snapshots differ             6  offset, device index or limit exceeded
+  1  snapshots or runs differ     6  offset, device index or limit exceeded
   2  bad arguments or input       7  server unreachable
   3  not found                    8  data directory damaged or in use
   4  already exists               9  any other failure";
@@ -78,6 +79,9 @@ enum Command {
     /// Save, restore, inspect and compare whole runs
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Find the first point at which two runs differ
+    #[command(after_help = diff::EXIT_CODES)]
+    Diff(diff::Args),
     /// Print a shell completion script
     Completions {
         /// The shell to complete for
@@ -129,6 +133,7 @@ async fn dispatch(command: Command, remote: &mut Remote) -> Result<Report> {
         Command::State(command) => state::execute(command, remote).await,
         Command::Node(command) => node::execute(command, remote).await,
         Command::Snapshot(command) => snapshot::execute(command, remote).await,
+        Command::Diff(args) => Ok(diff::execute(args, remote).await),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "seedbank", &mut script);
@@ -146,6 +151,10 @@ fn exit_code(kind: ErrorKind) -> u8 {
         ErrorKind::OutOfRange | ErrorKind::LimitExceeded => 6,
         ErrorKind::Unavailable => 7,
         ErrorKind::Storage => 8,
-        ErrorKind::Io | ErrorKind::Gpu | ErrorKind::Internal => 9,
+        ErrorKind::Io
+        | ErrorKind::Gpu
+        | ErrorKind::MembersMissing
+        | ErrorKind::CheckpointMismatch
+        | ErrorKind::Internal => 9,
     }
 }

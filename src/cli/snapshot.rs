@@ -137,6 +137,7 @@ fn inspect(snapshot: &Snapshot) -> Value {
         "format_version": snapshot.format_version(),
         "sha256": snapshot.sha256(),
         "root_seed": snapshot.root_seed().to_string(),
+        "member_count": contents.members.as_ref().map_or(0, Vec::len),
         "seed_overrides": contents.seed_overrides,
         "declared_devices": declared.collect::<Value>(),
         "renamed_nodes": renamed.collect::<Value>(),
@@ -159,6 +160,7 @@ fn stored(info: &SnapshotInfo) -> Value {
         "created_at": output::time(info.created_at),
         "generator_count": info.generator_count.to_string(),
         "key_count": info.key_count.to_string(),
+        "member_count": info.member_count,
     })
 }
 

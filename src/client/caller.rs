@@ -1,6 +1,7 @@
 //! Makes calls on one run: carries its incarnation, and gives each change an id to retry under.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -95,6 +96,19 @@ impl Caller {
         }
     }
 
+    /// Makes a call that is safe to repeat, and that the server may hold for up to `wait`.
+    pub async fn call_waiting<Q: Request, F>(
+        &self,
+        request: Q,
+        wait: Duration,
+        send: impl Fn(Channel, Q) -> F,
+    ) -> Result<Q::Reply>
+    where
+        F: Future<Output = Result<Q::Reply, Status>>,
+    {
+        self.exchange(request, None, self.connection.deadline() + wait, send).await
+    }
+
     pub async fn close(&self) {
         let session = self.session.lock().await.take();
         if let Some(session) = session {
@@ -152,7 +166,7 @@ impl Drop for Caller {
     }
 }
 
-async fn unary<Q: Request>(channel: Channel, request: Q) -> Result<Q::Reply, Status> {
+pub async fn unary<Q: Request>(channel: Channel, request: Q) -> Result<Q::Reply, Status> {
     let path = format!("/{}/{}", Q::SERVICE, Q::METHOD).try_into().expect("names are ASCII");
     let mut grpc = Grpc::new(channel).max_decoding_message_size(MESSAGE_BYTES);
     grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;

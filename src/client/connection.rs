@@ -39,15 +39,24 @@ struct Server {
 }
 
 impl Connection {
-    pub async fn open(endpoints: &str, timeout: Duration) -> Result<Self> {
-        let servers: Vec<Server> =
-            endpoints.split(',').map(str::trim).map(Server::new).try_collect()?;
+    pub fn new(endpoints: &str, timeout: Duration) -> Result<Self> {
+        let servers = endpoints.split(',').map(str::trim).map(Server::new).try_collect()?;
+        Ok(Self {
+            servers,
+            current: 0.into(),
+            timeout: timeout.min(FOREVER),
+            runtime: Handle::current(),
+        })
+    }
+
+    /// Turns to the first server that answers.
+    pub async fn probe(&self) -> Result<()> {
         let mut failures = Vec::new();
-        for (index, server) in servers.iter().enumerate() {
-            match server.probe(timeout.min(CONNECT_TIMEOUT)).await {
+        for (index, server) in self.servers.iter().enumerate() {
+            match server.probe(self.timeout.min(CONNECT_TIMEOUT)).await {
                 Ok(()) => {
-                    let (current, timeout) = (index.into(), timeout.min(FOREVER));
-                    return Ok(Self { servers, current, timeout, runtime: Handle::current() });
+                    self.current.store(index, Relaxed);
+                    return Ok(());
                 }
                 Err(cause) => failures.push(format!("{} ({cause})", server.address)),
             }

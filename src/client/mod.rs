@@ -1,8 +1,11 @@
 //! The async client.
 
+mod auditor;
 mod caller;
+mod checkpoints;
 mod connection;
 mod devices;
+mod diff;
 mod generator;
 mod merger;
 mod run;
@@ -12,7 +15,10 @@ mod snapshots;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use auditor::Auditor;
+pub use checkpoints::{Checkpoint, Checkpointed, Resume, Resumed};
 use connection::Connection;
+pub use diff::{DiffPoint, RunDiff};
 pub use generator::Generator;
 pub use run::Run;
 pub use snapshots::{Restore, Restored};
@@ -86,7 +92,17 @@ impl ClientBuilder {
     /// Connects to `host:port` or `http://host:port`, or to the first that answers of several
     /// separated by commas. Unlike later calls, this fails at once if none does.
     pub async fn connect(self, endpoints: &str) -> Result<Client> {
-        Ok(Client { connection: Arc::new(Connection::open(endpoints, self.timeout).await?) })
+        let client = self.connect_lazily(endpoints)?;
+        client.connection.probe().await.map(|()| client)
+    }
+
+    /// Like [`connect`](Self::connect), but leaves reaching a server to the first call.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn connect_lazily(self, endpoints: &str) -> Result<Client> {
+        Ok(Client { connection: Arc::new(Connection::new(endpoints, self.timeout)?) })
     }
 }
 

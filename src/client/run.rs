@@ -43,12 +43,20 @@ impl Run {
         self.caller.incarnation()
     }
 
+    /// Makes sure that the run exists and has a root seed, and returns that. Every worker of a job
+    /// can call this. It is an error if `root_seed` is given and the run has another.
+    pub async fn join(&self, root_seed: Option<u64>) -> Result<u64> {
+        let reply =
+            self.caller.call(pb::JoinRunRequest { root_seed, ..Default::default() }).await?;
+        required(reply.root_seed, "root seed")
+    }
+
     /// Summarizes the run.
     pub async fn info(&self) -> Result<RunInfo> {
         required(self.caller.call(pb::GetRunRequest::default()).await?.info, "run")?.try_into()
     }
 
-    /// Removes the run with its generators and its stored snapshots. This handle becomes stale too.
+    /// Removes the run with its generators, stored snapshots and audit. This handle becomes stale.
     pub async fn delete(&self) -> Result<()> {
         self.caller.call(pb::DeleteRunRequest::default()).await.map(drop)
     }

@@ -52,6 +52,8 @@ pub struct SnapshotInfo {
     pub generator_count: u64,
     /// Keys over all states.
     pub key_count: u64,
+    /// The members that attached their states, or 0 unless it is a checkpoint.
+    pub member_count: u32,
 }
 
 /// The outcome of seeding a set of devices.

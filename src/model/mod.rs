@@ -1,16 +1,22 @@
 //! The values that callers, the state machine and snapshots share.
 
+mod audit;
 mod device;
 mod generator;
 mod info;
+mod member;
 pub(crate) mod names;
+mod path;
 mod reservation;
 mod state;
 
+pub use audit::AuditRecord;
 pub use device::{Device, DeviceSet};
 pub(crate) use device::{check_device_counts, device_type};
 pub use generator::GeneratorId;
 pub(crate) use generator::GeneratorKind;
 pub use info::{GeneratorInfo, Reseeded, RunInfo, SnapshotInfo};
+pub use member::{Attachment, LocalState, Member, SharedState};
+pub use path::ScopePath;
 pub use reservation::{Reservation, Reserve};
 pub use state::{DeviceState, GeneratorState};

@@ -4,13 +4,14 @@ use super::Run;
 use super::path::{Path, Rest};
 use super::records::{Generator, Key, Node, RetiredPrefix, SeedOverride, Seeding, Slot};
 use crate::error::Result;
+use crate::model::Attachment;
 use crate::snapshot::Decimal;
 use crate::snapshot::contents::{self, Contents};
 
 impl Run<'_, '_> {
     /// Copies out the run. The root seed is drawn first if need be, so that a device first used
     /// after the cut has the same seed in every restored copy.
-    pub(super) fn contents(&mut self) -> Result<Contents> {
+    pub(super) fn contents(&mut self, attachments: Vec<Attachment>) -> Result<Contents> {
         let root_seed = Decimal(self.root_seed()?);
         let seed_override = |SeedOverride { node, device_type, seed, distinct }| {
             contents::SeedOverride { node, device_type, seed: Decimal(seed), distinct }
@@ -26,6 +27,8 @@ impl Run<'_, '_> {
             generators: generators
                 .map(|found| self.copy_generator(found))
                 .collect::<Result<_>>()?,
+            members: (!attachments.is_empty())
+                .then(|| attachments.into_iter().map(Into::into).collect()),
         })
     }
 

@@ -2,6 +2,8 @@
 //! is a reply and the [`Changes`] to persist before sending it. Time and entropy are arguments,
 //! and nothing here knows of disks or gRPC.
 
+mod audit;
+mod checkpoints;
 mod cut;
 mod devices;
 mod generators;
@@ -20,10 +22,11 @@ mod transaction;
 
 use std::time::{Duration, SystemTime};
 
+pub use checkpoints::{CheckpointName, Claim, Contribution};
 pub use overlay::{Changes, Overlay, Records, Scan};
 pub use page::{Page, PageRequest};
 use path::Path;
-use records::{Header, Label, Seeding, SnapshotChunk};
+use records::{Handout, Header, Label, Seeding, SnapshotChunk};
 pub use sessions::CallId;
 use transaction::Transaction;
 
@@ -120,6 +123,8 @@ impl Run<'_, '_> {
         self.clear_contents()?;
         self.txn.delete_under::<Label>(&self.path)?;
         self.txn.delete_under::<SnapshotChunk>(&self.path)?;
+        self.txn.delete_under::<Handout>(&self.path)?;
+        self.clear_audit()?;
         self.txn.delete::<Header>(&self.path);
         Ok(())
     }

@@ -2,13 +2,19 @@
 //! NUL-terminated texts and big-endian numbers, so that keys sort as their parts do.
 
 use bytes::{Buf, Bytes};
+use itertools::{Either, Itertools};
 
 use super::records::Record;
 use crate::error::{Error, Result, error};
-use crate::model::{Device, GeneratorKind};
+use crate::model::{Device, GeneratorKind, ScopePath};
+use crate::rng::PathElement;
 
 const DEVICE: &str = "d";
 const NAMED: &str = "n";
+// What comes next in a scope's path, numbered in the order that paths sort in.
+const END: u8 = 0;
+const INTEGER: u8 = 1;
+const TEXT: u8 = 2;
 
 #[derive(Clone, Default)]
 pub struct Path(Vec<u8>);
@@ -40,6 +46,33 @@ impl Path {
                 .text(device.device_type())
                 .number(device.index().unsigned_abs()),
         }
+    }
+
+    /// Its step and then its elements, each behind a tag, so that keys sort as `ScopePath`s do.
+    pub fn scope(&self, scope: &ScopePath) -> Self {
+        let step = scope.step().map(PathElement::Integer);
+        let mut bytes = self.0.clone();
+        for element in
+            [step].into_iter().chain(scope.elements().into_iter().map(Some)).chain([None])
+        {
+            match element {
+                None => bytes.push(END),
+                // Nine bytes hold the range of both i64 and u64, once it starts at 0.
+                Some(PathElement::Integer(value)) => {
+                    bytes.push(INTEGER);
+                    bytes.extend(&(value - i128::from(i64::MIN)).to_be_bytes()[7..]);
+                }
+                Some(PathElement::Text(text)) => {
+                    bytes.extend([&[TEXT], text.as_bytes(), b"\0"].concat())
+                }
+            }
+        }
+        Self(bytes)
+    }
+
+    /// The whole path of what a scan under this one found.
+    pub fn join(&self, rest: &Rest) -> Self {
+        Self([&self.0, rest.as_bytes()].concat())
     }
 
     /// What the paths of all device generators start with.
@@ -88,6 +121,29 @@ impl Rest {
             }
             _ => Err(malformed()),
         }
+    }
+
+    pub fn scope(&mut self) -> Result<ScopePath> {
+        let _step = self.scope_element()?;
+        let owned: Vec<_> =
+            std::iter::from_fn(|| self.scope_element().transpose()).try_collect()?;
+        let elements = owned.iter().map(|it| match it {
+            Either::Left(value) => PathElement::Integer(*value),
+            Either::Right(text) => PathElement::Text(text),
+        });
+        Ok(ScopePath::unchecked(&elements.collect_vec()))
+    }
+
+    fn scope_element(&mut self) -> Result<Option<Either<i128, String>>> {
+        Ok(match self.0.try_get_u8() {
+            Ok(END) => None,
+            Ok(INTEGER) => {
+                let high = i128::from(self.0.try_get_u8().map_err(|_| malformed())?);
+                Some(Either::Left((high << 64) + i128::from(self.number()?) + i128::from(i64::MIN)))
+            }
+            Ok(TEXT) => Some(Either::Right(self.text()?)),
+            _ => return Err(malformed()),
+        })
     }
 
     /// A device whose node has already been taken off.

@@ -18,6 +18,8 @@ macro_rules! tables {
 }
 
 tables! {
+    b'a' => Audit,
+    b'b' => AuditSummary,
     b'c' => SnapshotChunk,
     b'd' => Seeding,
     b'e' => Engine,
@@ -25,6 +27,7 @@ tables! {
     b'h' => Header,
     b'k' => Key,
     b'l' => Label,
+    b'm' => Handout,
     b'n' => Node,
     b'p' => RetiredPrefix,
     b's' => Slot,
@@ -47,6 +50,9 @@ pub struct Header {
     /// The number in the label of the newest undo snapshot.
     #[prost(uint64, tag = "5")]
     pub last_undo: u64,
+    /// The number of the newest stored snapshot.
+    #[prost(uint64, tag = "6")]
+    pub last_snapshot: u64,
 }
 
 /// No further path. Decides the seed of a device on its first use.
@@ -145,6 +151,14 @@ pub struct Label {
     pub generator_count: u64,
     #[prost(uint64, tag = "3")]
     pub key_count: u64,
+    #[prost(uint32, tag = "4")]
+    pub member_count: u32,
+    /// The one that the cut was taken in.
+    #[prost(fixed64, tag = "5")]
+    pub incarnation: u64,
+    /// Says which snapshots are older, as a clock cannot be trusted to.
+    #[prost(uint64, tag = "6")]
+    pub number: u64,
 }
 
 /// The snapshot's label and the chunk's number.
@@ -182,4 +196,33 @@ pub struct Receipt {
     pub refusal_reason: String,
     #[prost(string, tag = "5")]
     pub refusal_message: String,
+}
+
+/// The member's index. Its reply to the run's last collective call.
+#[derive(Message)]
+pub struct Handout {
+    #[prost(fixed64, tag = "1")]
+    pub token: u64,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub reply: Bytes,
+}
+
+/// The scope's path and the source.
+#[derive(Message)]
+pub struct Audit {
+    /// The one that the fingerprints were sent in.
+    #[prost(fixed64, tag = "1")]
+    pub incarnation: u64,
+    #[prost(string, repeated, tag = "2")]
+    pub fingerprints: Vec<String>,
+}
+
+/// No further path.
+#[derive(Message)]
+pub struct AuditSummary {
+    #[prost(uint64, tag = "1")]
+    pub count: u64,
+    /// Whether a client or the server has ever dropped a record.
+    #[prost(bool, tag = "2")]
+    pub incomplete: bool,
 }

@@ -2,7 +2,7 @@
 
 use super::Run;
 use super::records::{Generator, SeedOverride, Seeding};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::model::{Device, DeviceSet, GeneratorKind, GeneratorState};
 use crate::rng::Derivation;
 
@@ -27,6 +27,24 @@ impl Run<'_, '_> {
             self.reseed(device, seed)?;
         }
         Ok(devices.len() as u64)
+    }
+
+    /// Returns the root seed, which is `wanted` if the run has none yet.
+    pub fn join(&mut self, wanted: Option<u64>) -> Result<u64> {
+        let seeding = self.seeding()?;
+        if seeding.root_seed.is_none() {
+            self.txn.put(&self.path, &Seeding { root_seed: wanted, ..seeding });
+            self.update_header(|_| ())?;
+        }
+        let root_seed = self.root_seed()?;
+        let (name, wanted) = (&self.name, wanted.unwrap_or(root_seed));
+        ensure!(
+            root_seed == wanted,
+            AlreadyExists,
+            "run {name:?} already has the root seed {root_seed}, not {wanted}; use another name for \
+             another experiment"
+        );
+        Ok(root_seed)
     }
 
     /// The seed that `device` starts with if it is first used now.

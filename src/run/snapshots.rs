@@ -9,8 +9,8 @@ use super::records::{Header, Label, SnapshotChunk};
 use super::{Page, PageRequest, Run, system_time};
 use crate::error::{Result, ensure};
 use crate::limits::UNDO_SNAPSHOTS;
-use crate::model::SnapshotInfo;
 use crate::model::names::{check_name, run_name};
+use crate::model::{Attachment, SnapshotInfo};
 use crate::snapshot::Snapshot;
 
 const UNDO_PREFIX: &str = "before-restore-";
@@ -19,22 +19,17 @@ const CHUNK_BYTES: usize = 255 << 10;
 
 impl Run<'_, '_> {
     /// A consistent cut of the run, which is not stored.
-    pub fn cut(&mut self, label: Option<&str>) -> Result<Snapshot> {
+    pub fn cut(&mut self, label: Option<&str>, attachments: Vec<Attachment>) -> Result<Snapshot> {
         self.header()?;
-        let contents = self.contents()?;
+        let contents = self.contents(attachments)?;
         Ok(Snapshot::new(&self.name, label, system_time(self.now_ms), contents))
     }
 
     pub fn create_snapshot(&mut self, label: &str) -> Result<SnapshotInfo> {
-        check_name("snapshot label", label)?;
-        ensure!(
-            !label.starts_with(UNDO_PREFIX),
-            InvalidArgument,
-            "labels that start with {UNDO_PREFIX:?} are kept for what a restore overwrites"
-        );
+        check_label(label)?;
         let taken = self.txn.get::<Label>(&self.path.text(label))?.is_some();
         ensure!(!taken, AlreadyExists, "run {:?} already has a snapshot {label:?}", self.name);
-        self.store_cut(label)
+        self.store_cut(label, Vec::new())
     }
 
     pub fn list_snapshots(&self, request: &PageRequest) -> Result<Page<SnapshotInfo>> {
@@ -75,7 +70,7 @@ impl Run<'_, '_> {
 
     fn store_undo(&mut self, number: u64) -> Result<String> {
         let label = format!("{UNDO_PREFIX}{number}");
-        self.store_cut(&label)?;
+        self.store_cut(&label, Vec::new())?;
         self.update_header(|header| header.last_undo = number)?;
         if let Some(oldest) = number.checked_sub(UNDO_SNAPSHOTS) {
             self.discard_snapshot(&self.path.text(&format!("{UNDO_PREFIX}{oldest}")))?;
@@ -83,8 +78,13 @@ impl Run<'_, '_> {
         Ok(label)
     }
 
-    fn store_cut(&mut self, label: &str) -> Result<SnapshotInfo> {
-        let snapshot = self.cut(Some(label))?;
+    pub(super) fn store_cut(
+        &mut self,
+        label: &str,
+        attachments: Vec<Attachment>,
+    ) -> Result<SnapshotInfo> {
+        let (header, member_count) = (self.header()?, attachments.len() as u32);
+        let snapshot = self.cut(Some(label), attachments)?;
         let path = self.path.text(label);
         let stored = Bytes::from(snapshot.to_stored());
         for (number, chunk) in (0_u32..).zip(stored.chunks(CHUNK_BYTES)) {
@@ -94,14 +94,20 @@ impl Run<'_, '_> {
             created_at_ms: self.now_ms,
             generator_count: snapshot.generator_count(),
             key_count: snapshot.key_count(),
+            member_count,
+            incarnation: header.incarnation,
+            number: header.last_snapshot + 1,
         };
         self.txn.put(&path, &record);
-        self.update_header(|header| header.snapshot_count += 1)?;
+        self.update_header(|header| {
+            header.snapshot_count += 1;
+            header.last_snapshot = record.number;
+        })?;
         Ok(summarize(label.to_owned(), &record))
     }
 
     /// Removes a snapshot if it is there.
-    fn discard_snapshot(&mut self, path: &Path) -> Result<()> {
+    pub(super) fn discard_snapshot(&mut self, path: &Path) -> Result<()> {
         let removed = self.txn.delete_under::<Label>(path)?;
         self.txn.delete_under::<SnapshotChunk>(path)?;
         self.update_header(|header| header.snapshot_count -= removed)
@@ -117,7 +123,23 @@ impl Run<'_, '_> {
     }
 }
 
+pub(super) fn check_label(label: &str) -> Result<()> {
+    check_name("snapshot label", label)?;
+    ensure!(
+        !label.starts_with(UNDO_PREFIX),
+        InvalidArgument,
+        "labels that start with {UNDO_PREFIX:?} are kept for what a restore overwrites"
+    );
+    Ok(())
+}
+
 fn summarize(label: String, record: &Label) -> SnapshotInfo {
-    let Label { created_at_ms, generator_count, key_count } = *record;
-    SnapshotInfo { label, created_at: system_time(created_at_ms), generator_count, key_count }
+    let Label { created_at_ms, generator_count, key_count, member_count, .. } = *record;
+    SnapshotInfo {
+        label,
+        created_at: system_time(created_at_ms),
+        generator_count,
+        key_count,
+        member_count,
+    }
 }

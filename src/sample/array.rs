@@ -1,6 +1,7 @@
 //! An array that is computed as it is read.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytemuck::{Pod, cast_slice_mut};
 use rayon::prelude::*;
@@ -62,6 +63,12 @@ impl Sample {
     /// Computes the next values, on rayon's threads where it can, and says how many. That is
     /// fewer than `out` holds only at the end.
     pub fn read<T: Element>(&mut self, out: &mut [T]) -> Result<usize> {
+        self.read_unless(out, &AtomicBool::new(false))
+    }
+
+    /// Like [`read`](Self::read), but fails soon after another thread sets `stop`. The sample is
+    /// of no use after that.
+    pub fn read_unless<T: Element>(&mut self, out: &mut [T], stop: &AtomicBool) -> Result<usize> {
         let (dtype, asked) = (self.dtype, T::DTYPE);
         ensure!(dtype == asked, InvalidArgument, "the values are {dtype}, not {asked}");
         let mut rest: &mut [u8] = cast_slice_mut(out);
@@ -75,7 +82,12 @@ impl Sample {
             jobs.push((part, piece));
             rest = after;
         }
-        let compute = |(part, piece): (&mut Part, &mut [u8])| part.read(piece).map(drop);
+        let compute = |(part, piece): (&mut Part, &mut [u8])| {
+            piece.chunks_mut(PARALLEL_BYTES).try_for_each(|step| {
+                ensure!(!stop.load(Relaxed), Io, "the sample was stopped");
+                part.read(step).map(drop)
+            })
+        };
         if jobs.len() > 1 && bytes >= PARALLEL_BYTES {
             jobs.into_par_iter().try_for_each(compute)?;
         } else {

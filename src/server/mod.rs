@@ -1,9 +1,14 @@
 //! The gRPC server. A call goes from its service through [`Calls`] to the [`Committer`], which
 //! applies it to its run, commits, and only then replies.
 
+mod audit_service;
 mod calls;
+mod checkpoint_service;
+mod collective;
 mod committer;
+mod derivation_service;
 mod device_service;
+mod gatherings;
 mod generator_service;
 mod reservations;
 mod run_service;
@@ -14,11 +19,13 @@ mod snapshot_service;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use calls::Calls;
 use committer::Committer;
 use futures_util::{Stream, StreamExt};
+use gatherings::Gatherings;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -30,9 +37,12 @@ use tonic_health::server::{HealthReporter, health_reporter};
 
 use crate::error::{Result, error};
 use crate::limits::MESSAGE_BYTES;
+use crate::run::{Claim, Contribution};
 use crate::store::EmbeddedStore;
 use crate::wire::pb::{
-    self, device_service_server::DeviceServiceServer,
+    self, audit_service_server::AuditServiceServer,
+    checkpoint_service_server::CheckpointServiceServer,
+    derivation_service_server::DerivationServiceServer, device_service_server::DeviceServiceServer,
     generator_service_server::GeneratorServiceServer, run_service_server::RunServiceServer,
     sample_service_server::SampleServiceServer, session_service_server::SessionServiceServer,
     snapshot_service_server::SnapshotServiceServer,
@@ -50,6 +60,8 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
 struct Service {
     calls: Calls,
     stopping: CancellationToken,
+    checkpoints: Arc<Gatherings<Contribution, pb::CheckpointResponse>>,
+    resumes: Arc<Gatherings<Claim, pb::ResumeResponse>>,
 }
 
 /// Serves until `stop` completes, which is a success, or until the store fails.
@@ -61,7 +73,12 @@ pub async fn serve(listen: &str, data_dir: &Path, stop: impl Future<Output = ()>
 
     let (health, health_service) = health_reporter();
     report(&health, ServingStatus::Serving).await;
-    let service = Service { calls: Calls::new(committer.clone()), stopping: stopping.clone() };
+    let service = Service {
+        calls: Calls::new(committer.clone()),
+        stopping: stopping.clone(),
+        checkpoints: Gatherings::new(),
+        resumes: Gatherings::new(),
+    };
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(KEEPALIVE))
         .add_routes(routes(service).add_service(health_service))
@@ -133,6 +150,9 @@ fn routes(service: Service) -> Routes {
         .add_service(
             SnapshotServiceServer::new(service.clone()).max_decoding_message_size(MESSAGE_BYTES),
         )
+        .add_service(CheckpointServiceServer::new(service.clone()))
+        .add_service(AuditServiceServer::new(service.clone()))
+        .add_service(DerivationServiceServer::new(service.clone()))
         .add_service(SampleServiceServer::new(service.clone()))
         .add_service(RunServiceServer::new(service.clone()))
         .add_service(SessionServiceServer::new(service))
@@ -145,6 +165,9 @@ async fn report(health: &HealthReporter, status: ServingStatus) {
         GeneratorServiceServer::<Service>::NAME,
         DeviceServiceServer::<Service>::NAME,
         SnapshotServiceServer::<Service>::NAME,
+        CheckpointServiceServer::<Service>::NAME,
+        AuditServiceServer::<Service>::NAME,
+        DerivationServiceServer::<Service>::NAME,
         SampleServiceServer::<Service>::NAME,
         RunServiceServer::<Service>::NAME,
         SessionServiceServer::<Service>::NAME,

@@ -35,7 +35,7 @@ pub fn batch(run: &mut Run, request: pb::ReserveBatchRequest) -> Result<pb::Rese
 }
 
 pub fn stream(service: Service, messages: Streaming<pb::ReserveStreamRequest>) -> Replies {
-    let Service { calls, stopping: stop } = service;
+    let Service { calls, stopping: stop, .. } = service;
     let replies = messages
         .take_until(stop.clone().cancelled_owned())
         .then(move |message| enqueue(calls.clone(), message))

@@ -10,6 +10,16 @@ use crate::wire::pb::*;
 
 #[tonic::async_trait]
 impl RunService for Service {
+    async fn join_run(&self, request: Request<JoinRunRequest>) -> Answer<JoinRunResponse> {
+        let command = |run: &mut Run, request: JoinRunRequest| {
+            Ok(JoinRunResponse {
+                root_seed: Some(run.join(request.root_seed)?),
+                ..Default::default()
+            })
+        };
+        self.calls.unary(request, command).await
+    }
+
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Answer<ListRunsResponse> {
         let ListRunsRequest { page_size: size, page_token: token } = request.into_inner();
         let queued = self

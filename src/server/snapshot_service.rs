@@ -113,14 +113,14 @@ impl SnapshotService for Service {
 fn find(bank: &mut Bank, request: &ExportSnapshotRequest) -> Result<(Snapshot, u64)> {
     bank.run(&request.run)?.command(request.incarnation, |run| {
         let snapshot = match request.label.as_str() {
-            "" => run.cut(None)?,
+            "" => run.cut(None, Vec::new())?,
             label => run.load_snapshot("", label)?,
         };
         Ok((snapshot, run.incarnation()?))
     })
 }
 
-fn append(file: &mut Vec<u8>, piece: &[u8]) -> Result<()> {
+pub fn append(file: &mut Vec<u8>, piece: &[u8]) -> Result<()> {
     ensure!(
         file.len() + piece.len() <= SNAPSHOT_FILE_BYTES,
         LimitExceeded,

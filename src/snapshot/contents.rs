@@ -5,11 +5,13 @@
 //! when it is absent, or older files will fail their checksum.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::rust::maps_duplicate_key_is_error;
 
 use super::Decimal;
+use super::members::Member;
 use crate::error::{Result, error};
 use crate::model::{Device, GeneratorKind, GeneratorState};
 use crate::rng::Mt19937_64;
@@ -23,6 +25,9 @@ pub struct Contents {
     #[serde(with = "maps_duplicate_key_is_error")]
     pub nodes: BTreeMap<String, Node>,
     pub generators: Vec<Generator>,
+    /// Only in a checkpoint. They are no part of the run, so a restore does not install them.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    pub members: Option<Vec<Member>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +93,20 @@ pub struct Key {
     /// As asked for, before rounding.
     pub count: Decimal,
     pub alignment: u32,
+}
+
+/// Refuses `null`, which would not be written back.
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(input).map(Some)
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { seed, offset, count, alignment } = self;
+        write!(f, "seed {seed}, offset {offset}, count {count}, alignment {alignment}")
+    }
 }
 
 impl Id {

@@ -6,7 +6,8 @@ use std::fmt::Display;
 use itertools::{EitherOrBoth, Itertools};
 use sha2::{Digest, Sha256};
 
-use super::contents::{Contents, Generator, Key, Node, State};
+use super::contents::{Contents, Generator, Node, State};
+use super::members::Member;
 use crate::model::{GeneratorId, GeneratorKind};
 
 /// One field with different values in two snapshots.
@@ -32,6 +33,11 @@ pub fn between(left: &Contents, right: &Contents) -> Vec<Difference> {
     report.field("seed_overrides", left_rules, right_rules);
     for (label, left, right) in paired(&left.nodes, &right.nodes) {
         report.node(label, left, right);
+    }
+    let [left_members, right_members] =
+        [left, right].map(|it| it.members.iter().flatten().enumerate());
+    for (index, left, right) in paired(left_members, right_members) {
+        report.member(index, left, right);
     }
     for (kind, left, right) in paired(by_kind(left), by_kind(right)) {
         report.generator = Some(GeneratorId::current(kind));
@@ -64,6 +70,18 @@ impl Report {
         self.optional(field, left.derives_as.as_ref(), right.derives_as.as_ref());
     }
 
+    /// The environment says where a state was drawn from, not what it is.
+    fn member(&mut self, index: usize, left: Option<&Member>, right: Option<&Member>) {
+        let (Some(left), Some(right)) = (left, right) else {
+            return self.presence(format_args!("members[{index}]"), left, right);
+        };
+        for (name, left, right) in paired(&left.states, &right.states) {
+            let [left, right] =
+                [left, right].map(|it| it.map(|it| hex::encode(&Sha256::digest(&it.base64)[..8])));
+            self.optional(format_args!("members[{index}].states[{name:?}]"), left, right);
+        }
+    }
+
     fn generator(&mut self, left: &Generator, right: &Generator) {
         self.optional("created_seed", left.created_seed, right.created_seed);
         self.field("state_index", left.state_index, right.state_index);
@@ -83,7 +101,7 @@ impl Report {
             self.field(format_args!("{place}.cpu_engine"), engine(left), engine(right));
         }
         for (name, left, right) in paired(&left.keys, &right.keys).filter(|(_, a, b)| a != b) {
-            self.optional(format_args!("{place}.keys[{name:?}]"), left.map(key), right.map(key));
+            self.optional(format_args!("{place}.keys[{name:?}]"), left, right);
         }
         let [left, right] = [left, right].map(|state| {
             state.retired_prefixes.iter().map(|prefix| (prefix, ())).collect::<BTreeMap<_, _>>()
@@ -143,8 +161,4 @@ fn engine(state: &State) -> String {
             format!("position {} of words {}", engine.position(), hex::encode(&digest[..8]))
         },
     )
-}
-
-fn key(Key { seed, offset, count, alignment }: &Key) -> String {
-    format!("seed {seed}, offset {offset}, count {count}, alignment {alignment}")
 }

@@ -4,6 +4,7 @@ pub(crate) mod contents;
 mod decimal;
 mod diff;
 mod document;
+mod members;
 mod rename;
 mod validate;
 
@@ -16,7 +17,7 @@ use document::Document;
 pub(crate) use document::FORMAT;
 
 use crate::error::Result;
-use crate::model::{GeneratorId, GeneratorInfo};
+use crate::model::{Attachment, GeneratorId, GeneratorInfo};
 
 /// Every generator, slot and key of a run at one instant, with its root seed and overrides.
 ///
@@ -96,6 +97,12 @@ impl Snapshot {
             }
         };
         self.contents().generators.iter().map(summarize).collect()
+    }
+
+    /// What each member attached, if this is a checkpoint.
+    pub fn attachments(&self) -> Vec<Attachment> {
+        let members = self.contents().members.iter().flatten();
+        members.map(|member| member.attachment().expect("validated")).collect()
     }
 
     /// Every field in which the two runs differ. Run names, labels and times are not compared.

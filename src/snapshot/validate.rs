@@ -28,6 +28,9 @@ fn check_document(document: &Document) -> Result<()> {
     );
     check_layout(&document.contents)?;
 
+    for member in document.contents.members.iter().flatten() {
+        member.attachment()?.check()?;
+    }
     let mut seen = BTreeSet::new();
     for generator in &document.contents.generators {
         let kind = generator.id.kind()?;

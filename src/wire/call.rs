@@ -97,6 +97,7 @@ calls! {
 
 calls! {
     RunService:
+    JoinRunRequest -> JoinRunResponse;
     GetRunRequest -> GetRunResponse;
     DeleteRunRequest -> DeleteRunResponse with call_id;
 }
@@ -114,6 +115,18 @@ calls! {
 calls! {
     SampleService:
     ReserveRandintRequest -> ReserveRandintResponse with call_id;
+}
+
+calls! {
+    CheckpointService:
+    CheckpointRequest -> CheckpointResponse;
+    ResumeRequest -> ResumeResponse;
+}
+
+calls! {
+    AuditService:
+    RecordAuditRequest -> RecordAuditResponse;
+    ListAuditRequest -> ListAuditResponse;
 }
 
 calls! {

@@ -223,14 +223,28 @@ impl TryFrom<pb::SnapshotInfo> for SnapshotInfo {
     type Error = Error;
 
     fn try_from(info: pb::SnapshotInfo) -> Result<Self> {
-        let pb::SnapshotInfo { label, created_at, generator_count, key_count } = info;
-        Ok(Self { label, created_at: system_time(created_at)?, generator_count, key_count })
+        let pb::SnapshotInfo { label, created_at, generator_count, key_count, member_count } = info;
+        Ok(Self {
+            label,
+            created_at: system_time(created_at)?,
+            generator_count,
+            key_count,
+            member_count,
+        })
     }
 }
 
 impl From<SnapshotInfo> for pb::SnapshotInfo {
-    fn from(SnapshotInfo { label, created_at, generator_count, key_count }: SnapshotInfo) -> Self {
-        Self { label, created_at: Some(created_at.into()), generator_count, key_count }
+    fn from(
+        SnapshotInfo { label, created_at, generator_count, key_count, member_count }: SnapshotInfo,
+    ) -> Self {
+        Self {
+            label,
+            created_at: Some(created_at.into()),
+            generator_count,
+            key_count,
+            member_count,
+        }
     }
 }
 

@@ -3,10 +3,12 @@
 mod call;
 mod convert;
 mod draws;
+mod jobs;
 mod status;
 
 pub use call::{Reply, Request};
 pub use convert::{generator_id, required};
+pub use jobs::path_elements;
 pub use status::refusal_in;
 
 #[allow(missing_docs, clippy::all)]

@@ -17,9 +17,11 @@ fn code(kind: ErrorKind) -> Code {
         ErrorKind::NotFound => Code::NotFound,
         ErrorKind::AlreadyExists => Code::AlreadyExists,
         ErrorKind::OutOfRange => Code::OutOfRange,
-        ErrorKind::StaleIncarnation | ErrorKind::KeyRetired | ErrorKind::SessionExpired => {
-            Code::FailedPrecondition
-        }
+        ErrorKind::StaleIncarnation
+        | ErrorKind::KeyRetired
+        | ErrorKind::SessionExpired
+        | ErrorKind::CheckpointMismatch => Code::FailedPrecondition,
+        ErrorKind::MembersMissing => Code::DeadlineExceeded,
         ErrorKind::LimitExceeded => Code::ResourceExhausted,
         ErrorKind::Unavailable | ErrorKind::Storage => Code::Unavailable,
         ErrorKind::Io | ErrorKind::Gpu | ErrorKind::Internal => Code::Internal,

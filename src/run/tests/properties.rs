@@ -180,7 +180,7 @@ proptest! {
             let renames = labels.iter().zip(renamed).filter(|(old, new)| *old != new);
             let renames = renames.map(|(old, new)| (old.to_string(), new.to_string())).collect();
             world.on_run(|run| {
-                let file = run.cut(None).unwrap().to_json();
+                let file = run.cut(None, Vec::new()).unwrap().to_json();
                 run.restore(Snapshot::from_json(&file).unwrap(), &renames).unwrap();
             });
             labels = renamed;

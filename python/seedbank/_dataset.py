@@ -1,0 +1,62 @@
+"""Datasets whose draws depend on the epoch and the index, and not on who loads a sample."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+from . import _arguments, _libraries, _native, _scope, _swaps
+from ._shared import SharedNumber
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Indexed(Protocol[T_co]):
+    def __getitem__(self, index: Any, /) -> T_co: ...
+    def __len__(self) -> int: ...
+
+
+class Dataset(Generic[T_co]):
+    """What `Run.dataset` returns. Sample `i` is loaded in the scope `(name, epoch, i)`."""
+
+    def __init__(self, dataset: Indexed[T_co], name: str, root_seed: SharedNumber) -> None:
+        # torch's and Paddle's iterable datasets have a __getitem__, which raises.
+        is_iterable = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
+        if is_iterable or not hasattr(dataset, "__getitem__"):
+            raise TypeError(
+                "only a dataset with indices can be keyed by them; in an iterable one, open "
+                "run.scope(name, epoch, sample_id) around each sample"
+            )
+        _native.Path([name])
+        self.dataset = dataset
+        """The one that is wrapped."""
+        self._name = name
+        self._root_seed = root_seed
+        self._epoch = SharedNumber(0)
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch.value
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call it before iterating over the loader. It reaches persistent workers too."""
+        self._epoch.value = _arguments.integer("epoch", epoch)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[T_co]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int | str) -> T_co:
+        key = index if isinstance(index, str) else operator.index(index)
+        if isinstance(key, int) and key < 0:
+            key += len(self)
+        path, imported = _native.Path([self._name, self.epoch, key]), _libraries.imported()
+        # A worker must not start CUDA, nor need the server. So these scopes are not audited.
+        _swaps.push(path, _scope.states_for(self._root_seed.value, path, start_cuda=False))
+        try:
+            sample = self.dataset[index]
+        finally:
+            _swaps.pop(path)
+        _scope.warn_of_imports(path, imported)
+        return sample

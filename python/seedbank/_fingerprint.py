@@ -1,0 +1,47 @@
+"""Short texts that are equal only for equal values."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ._libraries import library_of
+
+_LONGEST_LITERAL = 64
+
+
+def fingerprint(value: Any) -> str:
+    """A single number stands for itself, so that a diff shows how far apart two runs are."""
+    if library_of(value) in ("torch", "paddle", "numpy"):
+        if math.prod(value.shape) != 1:
+            return f"{tuple(value.shape)} {_digest(_array_bytes(value))}"
+        value = value.item()
+    if value is None or isinstance(value, int | float | complex | str):
+        literal = repr(value)
+        return literal if len(literal) <= _LONGEST_LITERAL else _digest(literal.encode())
+    if isinstance(value, bytes | bytearray):
+        return _digest(value)
+    if isinstance(value, Mapping):
+        return _digest(repr(sorted(map(fingerprint, value.items()))).encode())
+    if isinstance(value, list | tuple):
+        return _digest(repr([fingerprint(item) for item in value]).encode())
+    raise TypeError(
+        "expected numbers, strings, bytes, arrays or tensors, or lists or dicts of them, not "
+        f"{type(value).__name__}"
+    )
+
+
+def _array_bytes(array: Any) -> bytes:
+    if library_of(array) == "torch":
+        import torch
+
+        # As bytes, since NumPy has no bfloat16.
+        array = array.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    array = array if library_of(array) == "numpy" else array.numpy()
+    if array.dtype.hasobject:
+        raise TypeError("an array of objects holds addresses, which differ from run to run")
+    return bytes(array.tobytes())
+
+
+def _digest(data: bytes | bytearray) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()[:16]}"

@@ -1,0 +1,51 @@
+"""What torchrun, Paddle's launcher, Open MPI and Slurm tell a process about itself."""
+
+import os
+
+from .errors import InvalidArgumentError
+
+# The innermost launcher comes first, since torchrun is often started by srun. A batch script has
+# SLURM_NTASKS without being one of those tasks, so it is the step's count that is read.
+_MEMBERS = [
+    ("RANK", "WORLD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+]
+_NODES = ["GROUP_RANK", "NODE_RANK", "SLURM_NODEID"]
+
+
+def membership(member: int | None, members: int | None) -> tuple[int, int]:
+    """Fills in what was not given."""
+    names = next((pair for pair in _MEMBERS if all(map(os.environ.get, pair))), None)
+    if members is None:
+        members = _number(names[1]) if names else 1
+    if member is None:
+        if members > 1 and not names:
+            raise InvalidArgumentError(f"say which of the {members} members this is, with member=")
+        member = _number(names[0]) if names and members > 1 else 0
+    if not 0 <= member < members:
+        raise InvalidArgumentError(f"there is no member {member} among {members}, counting from 0")
+    return member, members
+
+
+def node() -> str:
+    """A label that stays the same when the job moves to other hosts."""
+    if "SEEDBANK_NODE" in os.environ:
+        return os.environ["SEEDBANK_NODE"]
+    for name in filter(os.environ.get, _NODES):
+        return f"node{_number(name)}"
+    for rank, local_size in [
+        ("PADDLE_TRAINER_ID", "PADDLE_LOCAL_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ]:
+        if os.environ.get(rank) and os.environ.get(local_size):
+            return f"node{_number(rank) // max(_number(local_size), 1)}"
+    return ""
+
+
+def _number(name: str) -> int:
+    try:
+        return int(os.environ[name])
+    except ValueError:
+        raise InvalidArgumentError(f"{name} is {os.environ[name]!r}, not a number") from None

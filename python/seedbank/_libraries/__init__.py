@@ -1,0 +1,52 @@
+"""The generators that torch, Paddle, NumPy and `random` hold inside this process.
+
+Each library has a module here, which is imported only once the library itself has been.
+"""
+
+import functools
+import importlib
+import random as _always_imported  # noqa: F401
+import sys
+from types import ModuleType
+from typing import Any
+
+from .local import Local
+
+__all__ = ["GPU_LIBRARIES", "NAMES", "Local", "adapt", "defaults", "imported", "library_of", "of"]
+
+NAMES = ("torch", "paddle", "numpy", "random")
+GPU_LIBRARIES = ("torch.cuda", "paddle.gpu")
+
+
+@functools.cache
+def of(library: str) -> ModuleType:
+    """Our module for a library, which imports the library."""
+    return importlib.import_module(f"{__name__}.{library}")
+
+
+def imported() -> list[str]:
+    return [name for name in NAMES if sys.modules.get(name)]
+
+
+def defaults(start_cuda: bool = True) -> list[Local]:
+    """The default generators of the libraries that are imported, for the CPU and the current GPU.
+
+    torch starts CUDA only when it is first used, and until then has no generator for it.
+    """
+    return [local for name in imported() for local in of(name).defaults(start_cuda)]
+
+
+def library_of(value: object) -> str:
+    """The package that the class of `value`, or the first base of it that we know, comes from."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((package for package in packages if package in NAMES), "")
+
+
+def adapt(generator: Any) -> Local:
+    library = library_of(generator)
+    local: Local | None = of(library).adapt(generator) if library else None
+    if local is None:
+        raise TypeError(
+            f"expected a generator of torch, Paddle, NumPy or random, not {type(generator).__name__}"
+        )
+    return local

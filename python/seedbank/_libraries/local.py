@@ -1,0 +1,37 @@
+from abc import ABC, abstractmethod
+from typing import Any
+
+from .._native import Derived
+
+
+class Local(ABC):
+    """One generator inside this process. A state is whatever is quickest to get and to set."""
+
+    library: str
+    """It is part of what states are derived from and stored under, so it never changes."""
+    gpu: int | None = None
+
+    @abstractmethod
+    def get(self) -> Any: ...
+
+    @abstractmethod
+    def set(self, state: Any) -> None: ...
+
+    @abstractmethod
+    def derive(self, derived: Derived) -> Any:
+        """A whole state. Seeding would keep only 32 bits in torch and in Paddle."""
+
+    @abstractmethod
+    def encode(self, state: Any) -> bytes:
+        """In a form that `seedbank state inspect` reads, and never a pickle."""
+
+    @abstractmethod
+    def decode(self, data: bytes) -> Any: ...
+
+    def finish(self, start: Any) -> bytes | None:
+        """Tells where the generator has got to, or None if it is still at `start`.
+
+        The state is about to be replaced, so this may spoil it.
+        """
+        end = self.encode(self.get())
+        return None if end == self.encode(start) else end

@@ -1,0 +1,70 @@
+"""A range of Philox offsets, and ways to use it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _libraries, sample
+from ._state import GeneratorState
+from .errors import InvalidArgumentError, NotFoundError, ScopeError, _overdrawn
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Reservation:
+    """The offsets from `offset` up to `offset + count`, in every subsequence of `seed`."""
+
+    seed: int
+    offset: int
+    count: int
+
+    @contextlib.contextmanager
+    def apply(self, generator: Any = None) -> Iterator[None]:
+        """Makes a torch CUDA or Paddle GPU generator draw from this range within the block.
+
+        By default that is the current GPU's default generator. On leaving, its old state is put
+        back, and `OverdrawnError` is raised if it has gone past the range.
+        """
+        local = _only_gpu_generator() if generator is None else _libraries.adapt(generator)
+        if local.library not in _libraries.GPU_LIBRARIES:
+            raise InvalidArgumentError(f"a {local.library} CPU generator has no Philox offset")
+        before = local.get()
+        start = GeneratorState(self.seed, self.offset, device=GeneratorState.of(before).device)
+        local.set(start.to_torch() if local.library == "torch.cuda" else start.to_paddle())
+        try:
+            yield
+            end = GeneratorState.of(local.get())
+        finally:
+            local.set(before)
+        if end.seed != self.seed or end.offset < self.offset:
+            raise ScopeError("the generator was reseeded or rewound while it had a reservation")
+        if end.offset - self.offset > self.count:
+            raise _overdrawn(end.offset - self.offset, self.count)
+
+    def fill(
+        self,
+        values: Literal["u32", "uniform", "normal"],
+        shape: Any,
+        *,
+        subsequence: int = 0,
+        dtype: Any = None,
+        gpu_model: tuple[int, int] | None = None,
+        on: str = "cpu",
+    ) -> NDArray[Any]:
+        """`sample.fill` from this range. It is an `OverdrawnError` if that needs more."""
+        start = (self.seed, subsequence, self.offset)
+        return sample._fill(values, shape, start, dtype, gpu_model, on, self.count)
+
+
+def _only_gpu_generator() -> _libraries.Local:
+    found = [it for it in _libraries.defaults() if it.library in _libraries.GPU_LIBRARIES]
+    if not found:
+        raise NotFoundError("neither torch nor Paddle is imported and has a GPU")
+    if len(found) > 1:
+        raise InvalidArgumentError("both torch and Paddle have a GPU; say which generator is meant")
+    return found[0]

@@ -1,0 +1,52 @@
+"""The state of a hosted generator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _arguments, _native
+from ._libraries import library_of
+
+
+@dataclass(frozen=True)
+class GeneratorState:
+    """Everything that decides a hosted generator's future output."""
+
+    seed: int
+    offset: int = 0
+    """The next unreserved Philox offset, in 32-bit words."""
+    cpu_engine: str | None = field(default=None, repr=False)
+    """libstdc++'s text for its std::mt19937_64, or None while that is as the seed makes it."""
+    device: int = field(default=-1, compare=False)
+    """The device index, or -1 for the CPU and for named generators. Setting a state ignores it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", _arguments.seed(self.seed))
+        object.__setattr__(self, "offset", _arguments.integer("offset", self.offset))
+
+    @staticmethod
+    def of(state: Any) -> GeneratorState:
+        """From a torch CUDA or Paddle state, or the bytes of a file that holds one."""
+        if isinstance(state, GeneratorState):
+            return state
+        if library_of(state) == "torch":
+            state = state.cpu().numpy().tobytes()
+        elif library_of(state) == "paddle":
+            state = str(state).encode()
+        elif not isinstance(state, bytes | bytearray):
+            raise TypeError(f"expected a generator's state, not {type(state).__name__}")
+        return GeneratorState(**_native.parse_state(bytes(state)))
+
+    def to_torch(self) -> Any:
+        """For `torch.cuda.set_rng_state`, which needs an offset that is a multiple of 4."""
+        from ._libraries.torch import tensor
+
+        return tensor(_native.export_state(self, "torch-cuda"))
+
+    def to_paddle(self) -> Any:
+        """For a Paddle generator's `set_state`."""
+        from ._libraries.paddle import new_state
+
+        engine = _native.export_state(self, "paddle-text").split(maxsplit=3)[3].strip()
+        return new_state(self.device, self.seed, self.offset, engine)

@@ -1,0 +1,105 @@
+"""torch.cuda's RNG functions, on the hosted generators of this node's GPUs.
+
+They act on the run that this process joined last, and leave torch's own generators alone. A device
+is an index, "cuda:N" or a `torch.device`; -1 and "cuda" mean the current one.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from . import _arguments, _devices, _native, _run
+from ._generator import Generator
+from ._state import GeneratorState
+from .errors import InvalidArgumentError
+
+__all__ = [
+    "get_rng_state",
+    "get_rng_state_all",
+    "initial_seed",
+    "manual_seed",
+    "manual_seed_all",
+    "seed",
+    "seed_all",
+    "set_rng_state",
+    "set_rng_state_all",
+]
+
+
+def get_rng_state(device: Any = -1) -> GeneratorState:
+    """The state of one GPU's generator."""
+    return _generator(device).get_state()
+
+
+def get_rng_state_all() -> list[GeneratorState]:
+    """The states of this node's GPUs, in order."""
+    run = _with_gpus_declared()
+    return [GeneratorState(**fields) for fields in run._server.get_gpu_states(run.node)]
+
+
+def set_rng_state(new_state: Any, device: Any = -1) -> None:
+    """Replaces the state of one GPU's generator, with ours, torch's or Paddle's."""
+    _generator(device).set_state(new_state)
+
+
+def set_rng_state_all(new_states: Iterable[Any]) -> None:
+    """Replaces the states of this node's GPUs: all of them, or none."""
+    run, states = _with_gpus_declared(), [GeneratorState.of(state) for state in new_states]
+    run._server.set_gpu_states(run.node, states)
+
+
+def manual_seed(seed: int, device: Any = -1) -> None:
+    """Seeds one GPU's generator. With no GPU to be the current one, it does nothing."""
+    seed = _arguments.seed(seed)
+    if _exists(device):
+        _generator(device).manual_seed(seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    """Gives every GPU of this node the same seed. Call it from one process of the node."""
+    _seed_all(_arguments.seed(seed))
+
+
+def seed(device: Any = -1) -> None:
+    """`manual_seed` with a random seed, except that the offset carries on."""
+    if _exists(device):
+        _generator(device).seed()
+
+
+def seed_all() -> None:
+    """`manual_seed_all` with a random seed."""
+    _seed_all(None)
+
+
+def initial_seed(device: Any = -1) -> int:
+    """The seed of one GPU's generator."""
+    return _generator(device).initial_seed()
+
+
+def _joined() -> _run.Run:
+    if _run.last_joined is None:
+        raise InvalidArgumentError("call seedbank.join first")
+    return _run.last_joined
+
+
+def _generator(device: Any) -> Generator:
+    name = _devices.resolve(device)
+    if not name.lower().startswith(("cuda:", "gpu:")):
+        raise InvalidArgumentError(f"{name} is not a CUDA device")
+    return _joined().default_generator(name)
+
+
+def _exists(device: Any) -> bool:
+    return not _devices.means_current(device) or _devices.current_gpu() is not None
+
+
+def _seed_all(seed: int | None) -> None:
+    if _run.last_joined or _exists(-1):
+        _joined()._server.seed_gpus(_joined().node, seed)
+
+
+def _with_gpus_declared() -> _run.Run:
+    """Otherwise "all" would mean only the GPUs that have been used so far."""
+    run = _joined()
+    if _native.current_gpu() is not None:
+        run.declare_devices()
+    return run

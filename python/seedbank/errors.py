@@ -1,0 +1,96 @@
+"""What seedbank raises. After any error but `UnavailableError`, the server has not changed."""
+
+
+class SeedbankError(Exception):
+    """The base of them all."""
+
+    reason = "INTERNAL"
+    """A stable name for the cause, as in gRPC's error details."""
+
+
+class InvalidArgumentError(SeedbankError, ValueError):
+    """A value is missing, malformed or out of range."""
+
+    reason = "INVALID_ARGUMENT"
+
+
+class NotFoundError(SeedbankError, LookupError):
+    """There is no such generator, state slot, key, snapshot or GPU, or the key is retired."""
+
+    reason = "NOT_FOUND"
+
+
+class AlreadyExistsError(SeedbankError):
+    """The name, label or key is taken, or the run has another seed."""
+
+    reason = "ALREADY_EXISTS"
+
+
+class LimitError(SeedbankError):
+    """An offset, a device index or a stated limit would be passed."""
+
+    reason = "LIMIT_EXCEEDED"
+
+
+class StaleWorkerError(SeedbankError):
+    """The run was restored or deleted after this process joined it."""
+
+    reason = "STALE_INCARNATION"
+
+
+class UnavailableError(SeedbankError, ConnectionError):
+    """No server answered in time. A change may or may not have happened."""
+
+    reason = "UNAVAILABLE"
+
+
+class CheckpointError(SeedbankError):
+    """A checkpoint is damaged, or the members disagree with it or with each other."""
+
+    reason = "CHECKPOINT_MISMATCH"
+
+
+class MembersMissingError(CheckpointError, TimeoutError):
+    """Not every member reached a checkpoint or a restore in time."""
+
+    reason = "MEMBERS_MISSING"
+
+
+class OverdrawnError(SeedbankError):
+    """More offsets were used than had been reserved."""
+
+    reason = "OVERDRAWN"
+
+
+class ScopeError(SeedbankError, RuntimeError):
+    """Scopes overlap without nesting, or something that needs none open was done in one."""
+
+    reason = "SCOPE"
+
+
+class SeedbankWarning(UserWarning):
+    """Draws may not be what they should. Make it an error with `warnings.simplefilter`."""
+
+
+_KINDS: list[type[SeedbankError]] = [*SeedbankError.__subclasses__(), MembersMissingError]
+_CLASSES = {
+    **{kind.reason: kind for kind in _KINDS},
+    "GPU": NotFoundError,
+    "INVALID_SNAPSHOT": CheckpointError,
+    "KEY_RETIRED": NotFoundError,
+    "OUT_OF_RANGE": LimitError,
+    "SESSION_EXPIRED": UnavailableError,
+}
+
+
+def _from_reason(reason: str, message: str) -> SeedbankError:
+    error = _CLASSES.get(reason, SeedbankError)(message)
+    error.reason = reason
+    return error
+
+
+def _overdrawn(used: int, reserved: int) -> OverdrawnError:
+    return OverdrawnError(
+        f"{used} offsets were used, but only {reserved} were reserved; the rest may belong to "
+        "another worker"
+    )

@@ -1,0 +1,123 @@
+"""NumPy arrays with the values that Paddle, NumPy, AKG and cuRAND draw. No server is needed.
+
+A shape is an integer, a list of integers, a list of scalar tensors or one shape tensor.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _arguments, _native
+from .errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+__all__ = ["fill", "launch_increment", "randint", "random_gaussian", "random_state"]
+
+_Function = Literal["normal", "logistic", "laplace", "uniform", "tomaxint"]
+
+
+def randint(
+    low: int = 0,
+    high: int | None = None,
+    shape: Any = (1,),
+    dtype: Any = "int64",
+    *,
+    seed: int,
+    engine: Literal["mt19937_64", "minstd"] = "mt19937_64",
+) -> NDArray[Any]:
+    """Paddle's randint with an operator's seed. `Generator.randint` draws from a hosted one."""
+    if seed == 0:
+        raise InvalidArgumentError(
+            "to Paddle an operator seed of 0 is no seed: use run.default_generator('cpu').randint "
+            "for mt19937_64, or a random seed for minstd"
+        )
+    bounds, shape = _arguments.bounds(low, high), _arguments.shape(shape)
+    drawn = _native.randint(bounds, shape, _arguments.dtype(dtype), _arguments.seed(seed), engine)
+    return _array(drawn, shape)
+
+
+def random_state(
+    function: _Function, miu: float, sigma: float, shape: Any, *, seed: int
+) -> NDArray[Any]:
+    """One call on `np.random.RandomState(seed)`."""
+    shape, seed = _arguments.shape(shape), _arguments.integer("NumPy seed", seed, bits=32)
+    return _array(_native.random_state(function, miu, sigma, shape, seed), shape)
+
+
+def random_gaussian(
+    shape: Any,
+    miu: float = 0,
+    sigma: float = 8,
+    epsilon: float | Literal["auto"] = 0,
+    *,
+    seed: int,
+    repeat_chunks: bool = False,
+    function: _Function | Literal["mixed"] = "normal",
+    dtype: Any = None,
+    pool: str | os.PathLike[str] | None = None,
+) -> NDArray[Any]:
+    """AKG's random_gaussian, whose very bits `repeat_chunks` gives. It reads no environment."""
+    shape, seed = _arguments.shape(shape), _arguments.integer("NumPy seed", seed, bits=32)
+    options = {
+        "miu": miu,
+        "sigma": sigma,
+        "epsilon": None if epsilon == "auto" else epsilon,
+        "function": function,
+        "repeat_chunks": repeat_chunks,
+        "dtype": None if dtype is None else _arguments.dtype(dtype),
+        "pool": pool,
+    }
+    return _array(_native.gaussian(shape, seed, options), shape)
+
+
+def fill(
+    values: Literal["u32", "uniform", "normal"],
+    shape: Any,
+    *,
+    seed: int,
+    offset: int,
+    subsequence: int = 0,
+    dtype: Any = None,
+    gpu_model: tuple[int, int] | None = None,
+    on: str = "cpu",
+) -> NDArray[Any]:
+    """What one thread draws after `curand_init(seed, subsequence, offset)`.
+
+    With `gpu_model`, a GPU's multiprocessors and the threads that each holds, it is instead the
+    tensor that torch fills on such a GPU. `on` is "cpu" or "cuda:N".
+    """
+    return _fill(values, shape, (seed, subsequence, offset), dtype, gpu_model, on, None)
+
+
+def launch_increment(shape: Any, gpu_model: tuple[int, int], dtype: Any = "float32") -> int:
+    """The offsets that `torch.rand` uses for such a tensor on such a GPU: the count to reserve."""
+    return _native.launch_increment(_arguments.shape(shape), _arguments.dtype(dtype), gpu_model)
+
+
+def _fill(
+    values: str,
+    shape: Any,
+    start: tuple[int, int, int],
+    dtype: Any,
+    gpu_model: tuple[int, int] | None,
+    on: str,
+    reserved: int | None,
+) -> NDArray[Any]:
+    seed, subsequence, offset = start
+    if gpu_model and subsequence:
+        raise InvalidArgumentError("a torch tensor takes every subsequence, so give none")
+    subsequence = _arguments.integer("subsequence", subsequence)
+    start = (_arguments.seed(seed), subsequence, _arguments.integer("offset", offset))
+    usual = "uint32" if values == "u32" else "float32"
+    kind, shape = (values, _arguments.dtype(dtype or usual)), _arguments.shape(shape)
+    return _array(_native.fill(kind, start, shape, gpu_model, on, reserved), shape)
+
+
+def _array(drawn: tuple[str, bytearray], shape: list[int]) -> NDArray[Any]:
+    import numpy as np
+
+    dtype, data = drawn
+    return np.frombuffer(data, dtype).reshape(shape)

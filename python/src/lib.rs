@@ -1,0 +1,47 @@
+//! `seedbank._native`: the Rust client, made blocking. The Python beside it is the public API, and
+//! `_native.pyi` has these signatures.
+
+#![allow(unexpected_cfgs, reason = "PyO3's macros name a target that this compiler does not know")]
+
+mod derive;
+mod error;
+mod process;
+mod run;
+mod sample;
+mod state;
+
+use std::ffi::OsString;
+
+use error::Result;
+use pyo3::prelude::*;
+
+#[pyfunction]
+fn cli(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| seedbank::cli::main(arguments))
+}
+
+/// `None` on a machine without a GPU.
+#[pyfunction]
+fn current_gpu(py: Python<'_>) -> Result<Option<i64>> {
+    py.detach(|| match seedbank::gpu::devices()?.is_empty() {
+        true => Ok(None),
+        false => Ok(Some(seedbank::gpu::current_device()?.index())),
+    })
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::derive::{Derived, Path};
+    #[pymodule_export]
+    use super::run::Run;
+    #[pymodule_export]
+    use super::sample::{fill, gaussian, launch_increment, randint, random_state};
+    #[pymodule_export]
+    use super::state::{export_state, parse_state};
+    #[pymodule_export]
+    use super::{cli, current_gpu};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

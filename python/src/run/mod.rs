@@ -1,0 +1,114 @@
+//! A run: the connection, and what acts on the run as a whole.
+
+mod checkpoints;
+mod generators;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use seedbank::{AuditRecord, Auditor, Client};
+
+use crate::derive::Path;
+use crate::error::{Error, Result};
+use crate::process::{PerProcess, runtime, wait};
+
+#[pyclass(frozen, module = "seedbank._native")]
+pub struct Run {
+    endpoint: String,
+    name: String,
+    timeout: Duration,
+    /// All that a forked child keeps.
+    incarnation: AtomicU64,
+    handles: PerProcess<Handles>,
+}
+
+struct Handles {
+    run: seedbank::Run,
+    auditor: Auditor,
+}
+
+#[pymethods]
+impl Run {
+    /// Connects only when it is first used.
+    #[new]
+    fn new(endpoint: String, name: String, timeout: f64, incarnation: u64) -> Result<Self> {
+        let (timeout, incarnation) = (seconds(timeout)?, incarnation.into());
+        Ok(Self { endpoint, name, timeout, incarnation, handles: PerProcess::new() })
+    }
+
+    #[getter]
+    fn incarnation(&self) -> u64 {
+        self.incarnation.load(Relaxed)
+    }
+
+    fn join(&self, py: Python<'_>, seed: Option<u64>) -> Result<u64> {
+        let (run, root_seed) = wait(py, async {
+            let client = Client::builder().timeout(self.timeout).connect(&self.endpoint).await?;
+            let run = client.run(&self.name)?;
+            run.join(seed).await.map(|root_seed| (run, root_seed))
+        })?;
+        self.adopt(py, run);
+        Ok(root_seed)
+    }
+
+    fn delete(&self, py: Python<'_>) -> Result<()> {
+        wait(py, self.run(py)?.delete())
+    }
+
+    fn record(&self, py: Python<'_>, path: &Path, source: &str, fingerprint: &str) -> Result<()> {
+        self.handles(py)?.auditor.record(AuditRecord::new(path.0.clone(), source, fingerprint)?);
+        Ok(())
+    }
+
+    fn check(&self, py: Python<'_>) -> Result<()> {
+        Ok(self.handles.get(py).map_or(Ok(()), |handles| handles.auditor.check())?)
+    }
+
+    /// Returns whether the records were sent within `patience`.
+    fn flush(&self, py: Python<'_>, patience: f64) -> Result<bool> {
+        let Some(handles) = self.handles.get(py) else { return Ok(true) };
+        let patience = seconds(patience)?;
+        wait(py, async {
+            let flushed = tokio::time::timeout(patience, handles.auditor.flush()).await;
+            flushed.map_or(Ok(false), |outcome| outcome.map(|()| true))
+        })
+    }
+
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        let Some(handles) = self.handles.get(py) else { return Ok(()) };
+        wait(py, async {
+            handles.run.clone().close().await;
+            Ok(())
+        })
+    }
+}
+
+impl Run {
+    fn run(&self, py: Python<'_>) -> Result<seedbank::Run> {
+        Ok(self.handles(py)?.run.clone())
+    }
+
+    fn handles(&self, py: Python<'_>) -> Result<Arc<Handles>> {
+        self.handles.get_or_make(py, || {
+            let runtime = runtime(py)?;
+            let _within = runtime.enter();
+            let client = Client::builder().timeout(self.timeout).connect_lazily(&self.endpoint)?;
+            let run = client.run_at_incarnation(&self.name, self.incarnation())?;
+            Ok(Handles { auditor: run.auditor(), run })
+        })
+    }
+
+    /// A Rust handle stays with one incarnation, where a Python run follows its own restores.
+    fn adopt(&self, py: Python<'_>, run: seedbank::Run) {
+        self.incarnation.store(run.incarnation().unwrap_or_default(), Relaxed);
+        self.handles.set(py, Handles { auditor: run.auditor(), run });
+    }
+}
+
+fn seconds(value: f64) -> Result<Duration> {
+    Duration::try_from_secs_f64(value).map_err(|_| {
+        Error::invalid(format!("the timeout must be a number of seconds, not {value}"))
+    })
+}

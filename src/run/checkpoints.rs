@@ -1,0 +1,205 @@
+//! What happens once the last member has arrived at a checkpoint or a resume. Waiting for it is
+//! the server's business, and leaves no trace here.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+use prost::Message;
+
+use super::Run;
+use super::records::{Handout, Label};
+use super::snapshots::check_label;
+use crate::error::{Result, ensure, error};
+use crate::model::{Attachment, SharedState};
+use crate::snapshot::Snapshot;
+use crate::text::members;
+
+/// What one member brings to a checkpoint.
+pub struct Contribution {
+    pub attachment: Attachment,
+    pub distinct: Vec<String>,
+    pub keep: u32,
+}
+
+/// What one member brings to a resume.
+pub struct Claim {
+    pub checkpoint: CheckpointName,
+    /// Member 0's, if it names a checksum.
+    pub file: Option<Snapshot>,
+    pub registered: BTreeSet<String>,
+    pub allow_resize: bool,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub enum CheckpointName {
+    Label(String),
+    Sha256(String),
+}
+
+pub struct Resumption {
+    pub root_seed: u64,
+    pub label: Option<String>,
+    pub saved_members: u32,
+    /// One for each member that resumes.
+    pub attachments: Vec<Attachment>,
+    pub undo_label: Option<String>,
+}
+
+impl Run<'_, '_> {
+    /// `contributions` has one for each member, in order.
+    pub fn checkpoint(
+        &mut self,
+        label: &str,
+        contributions: Vec<Contribution>,
+    ) -> Result<Vec<SharedState>> {
+        self.check_checkpoint_label(label)?;
+        let (shared, keep) = (shared_states(&contributions), contributions[0].keep);
+        self.discard_snapshot(&self.path.text(label))?;
+        self.store_cut(label, contributions.into_iter().map(|it| it.attachment).collect())?;
+        if keep > 0 {
+            let stored = self.txn.scan::<Label>(&self.path)?.into_iter();
+            let checkpoints = stored.filter(|(_, it)| it.member_count > 0);
+            for (rest, _) in
+                checkpoints.sorted_by_key(|(_, it)| it.number).rev().skip(keep as usize)
+            {
+                self.discard_snapshot(&self.path.join(&rest))?;
+            }
+        }
+        Ok(shared)
+    }
+
+    /// A label from before a restore belongs to a history that is being replayed, so it is free.
+    pub fn check_checkpoint_label(&self, label: &str) -> Result<()> {
+        check_label(label)?;
+        let incarnation = self.header()?.incarnation;
+        let existing = self.txn.get::<Label>(&self.path.text(label))?;
+        ensure!(
+            existing.is_none_or(|it| it.incarnation != incarnation),
+            AlreadyExists,
+            "run {:?} already has a snapshot {label:?}, and has not been restored since",
+            self.name
+        );
+        Ok(())
+    }
+
+    /// `claims` has one for each member, in order.
+    pub fn resume(&mut self, mut claims: Vec<Claim>) -> Result<Resumption> {
+        let snapshot = match (claims[0].file.take(), &claims[0].checkpoint) {
+            (Some(file), _) => file,
+            (None, CheckpointName::Label(label)) if claims.iter().all(|it| it.may_mean(label)) => {
+                self.load_snapshot("", label)?
+            }
+            _ => return Err(disagreement(&claims)),
+        };
+        if !claims.iter().all(|claim| claim.means(&snapshot)) {
+            return Err(disagreement(&claims));
+        }
+        let saved = snapshot.attachments();
+        let (saved_members, label) = (saved.len() as u32, snapshot.label().map(str::to_owned));
+        let attachments = if saved.len() == claims.len() {
+            check_registered(&saved, &claims)?;
+            saved
+        } else {
+            ensure!(
+                claims.iter().all(|claim| claim.allow_resize),
+                CheckpointMismatch,
+                "the checkpoint holds the states of {saved_members} members, and the job has {}; to \
+                 reseed the states inside its processes, every member must allow a resize \
+                 (on_resize=\"derive\")",
+                claims.len()
+            );
+            outlines(saved, claims.len())
+        };
+        let root_seed = snapshot.root_seed();
+        let undo_label = self.restore(snapshot, &BTreeMap::new())?;
+        Ok(Resumption { root_seed, label, saved_members, attachments, undo_label })
+    }
+
+    /// Remembers each member's token and reply, in order. Only the last collective call's are
+    /// needed, since no member can be retrying an earlier one once all have reached this one.
+    pub fn store_handouts(&mut self, tokens: &[u64], replies: &[impl Message]) -> Result<()> {
+        self.txn.delete_under::<Handout>(&self.path)?;
+        for (member, (&token, reply)) in (0_u32..).zip(tokens.iter().zip(replies)) {
+            self.txn.put(
+                &self.path.number(member),
+                &Handout { token, reply: reply.encode_to_vec().into() },
+            );
+        }
+        Ok(())
+    }
+
+    /// The reply to a collective call that has already taken effect.
+    pub fn handout<T: Message + Default>(&self, member: u32, token: u64) -> Result<Option<T>> {
+        let stored =
+            self.txn.get::<Handout>(&self.path.number(member))?.filter(|it| it.token == token);
+        let reused = |_| error!(InvalidArgument, "the token was already used for another call");
+        stored.map(|it| T::decode(it.reply).map_err(reused)).transpose()
+    }
+}
+
+impl Claim {
+    fn may_mean(&self, label: &str) -> bool {
+        !matches!(&self.checkpoint, CheckpointName::Label(own) if own != label)
+    }
+
+    fn means(&self, snapshot: &Snapshot) -> bool {
+        match &self.checkpoint {
+            CheckpointName::Label(label) => snapshot.label() == Some(label),
+            CheckpointName::Sha256(sha256) => snapshot.sha256() == sha256,
+        }
+    }
+}
+
+fn disagreement(claims: &[Claim]) -> crate::Error {
+    let by_checkpoint = (0..).zip(claims).into_group_map_by(|(_, claim)| &claim.checkpoint);
+    let groups = by_checkpoint.into_iter().sorted_by_key(|(_, group)| group[0].0);
+    let mut brought = groups.take(4).map(|(checkpoint, group)| {
+        let who = members(group.into_iter().map(|(member, _)| member));
+        match checkpoint {
+            CheckpointName::Label(label) => format!("{who} brought the label {label:?}"),
+            CheckpointName::Sha256(sha256) => {
+                format!("{who} brought the one with sha256 {sha256:.12}")
+            }
+        }
+    });
+    error!(CheckpointMismatch, "the members brought different checkpoints: {}", brought.join("; "))
+}
+
+fn check_registered(saved: &[Attachment], claims: &[Claim]) -> Result<()> {
+    for (member, (Attachment { states, .. }, claim)) in saved.iter().zip(claims).enumerate() {
+        if let Some(name) = claim.registered.iter().find(|&name| !states.contains_key(name)) {
+            return Err(error!(
+                CheckpointMismatch,
+                "member {member} has registered {name:?}, which is missing from the checkpoint"
+            ));
+        }
+        let is_overlooked = |&(name, _): &(&String, _)| !claim.registered.contains(name);
+        if let Some((name, _)) = states.iter().filter(is_overlooked).find(|(_, it)| it.registered) {
+            return Err(error!(
+                CheckpointMismatch,
+                "the checkpoint has {name:?} for member {member}, which has not registered it"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// `count` attachments with names and environments but no data, which belongs to nobody now.
+fn outlines(mut saved: Vec<Attachment>, count: usize) -> Vec<Attachment> {
+    saved
+        .iter_mut()
+        .flat_map(|it| it.states.values_mut())
+        .for_each(|state| state.data = Vec::new());
+    saved.into_iter().cycle().pad_using(count, |_| Attachment::default()).take(count).collect()
+}
+
+fn shared_states(contributions: &[Contribution]) -> Vec<SharedState> {
+    let distinct: BTreeSet<_> = contributions.iter().flat_map(|it| &it.distinct).collect();
+    let held = (0..).zip(contributions).flat_map(|(member, it)| {
+        let states = it.attachment.states.iter().filter(|(name, _)| distinct.contains(name));
+        states.map(move |(name, state)| ((name, &state.data), member))
+    });
+    let shared = held.into_group_map().into_iter().filter(|(_, members)| members.len() > 1);
+    let shared = shared.map(|((name, _), members)| SharedState { name: name.clone(), members });
+    shared.sorted_by(|a, b| (&a.name, &a.members).cmp(&(&b.name, &b.members))).collect()
+}
