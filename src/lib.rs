@@ -52,7 +52,7 @@ pub use client::{
     Restored, Resume, Resumed, Run, RunDiff,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use inspect::{InspectedState, Inspection};
+pub use inspect::{InspectedState, Inspection, Warning, WarningKind};
 pub use model::{
     Attachment, AuditRecord, Device, DeviceSet, DeviceState, GeneratorId, GeneratorInfo,
     GeneratorState, LocalState, Member, Reseeded, Reservation, Reserve, RunInfo, ScopePath,

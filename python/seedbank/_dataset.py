@@ -49,8 +49,8 @@ class Dataset(Generic[T_co]):
 
     def __getitem__(self, index: int | str) -> T_co:
         key = index if isinstance(index, str) else operator.index(index)
-        if isinstance(key, int) and key < 0:
-            key += len(self)
+        if isinstance(key, int) and key < 0 <= key + len(self):
+            index = key = key + len(self)
         path, imported = _native.Path([self._name, self.epoch, key]), _libraries.imported()
         # A worker must not start CUDA, nor need the server. So these scopes are not audited.
         _swaps.push(path, _scope.states_for(self._root_seed.value, path, start_cuda=False))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import zlib
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -60,7 +59,7 @@ class Scope:
             _swaps.pop(self)
         if is_audited:
             # A library that drew nothing is left out, so that importing one changes no record.
-            drawn = [f"{name}={zlib.crc32(end):08x}" for name, end in ends if end is not None]
+            drawn = [f"{name}={_native.digest(end)}" for name, end in ends if end is not None]
             self._run._record(self._path, "scope", " ".join(drawn) or "no draws")
         if kind is None:
             warn_of_imports(self._path, imported)

@@ -73,7 +73,7 @@ class SeedbankWarning(UserWarning):
 
 
 _KINDS: list[type[SeedbankError]] = [*SeedbankError.__subclasses__(), MembersMissingError]
-_CLASSES = {
+_CLASSES: dict[str, type[SeedbankError]] = {
     **{kind.reason: kind for kind in _KINDS},
     "GPU": NotFoundError,
     "INVALID_SNAPSHOT": CheckpointError,

@@ -38,6 +38,10 @@ impl ArrayOutput {
         Self { out, format: Some(Format::Raw) }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.out
+    }
+
     /// Reports the file, followed by `fields`.
     pub async fn write(self, sample: Sample, fields: Value) -> Result<Report> {
         let (shape, dtype) = (sample.shape().clone(), sample.dtype());

@@ -92,7 +92,8 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
             json!({ "values": values.iter().map(u64::to_string).collect::<Value>() })
         }
         Command::RegisterStateIndex { target, file, entry } => {
-            let state = file.map(|file| StateFile { file, entry }.generator_state()).transpose()?;
+            let read = |file| StateFile { file, entry }.for_generator(&target.id()?);
+            let state = file.map(read).transpose()?.map(|(_, state)| state);
             let generator = target.generator(remote).await?;
             let index = generator.register_state_index(state.as_ref()).await?;
             about(Some(generator.id()), json!({ "state_index": index }))

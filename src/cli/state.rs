@@ -16,7 +16,7 @@ use super::{exit_code, number};
 use crate::error::{Result, ensure};
 use crate::files;
 use crate::formats::Format;
-use crate::inspect::{InspectedState, Inspection};
+use crate::inspect::{InspectedState, Inspection, Warning};
 
 const FORMATS: &str = "\
 Formats:
@@ -37,6 +37,9 @@ pub enum Command {
         /// How many ranks there should be, so that a missing last one shows
         #[arg(long, value_name = "N", value_parser = number::small, allow_negative_numbers = true)]
         world_size: Option<u32>,
+        /// Exit with 1 if there is a warning
+        #[arg(long)]
+        strict: bool,
     },
     /// Copy out a generator's state, or with --all each device's
     #[command(after_help = FORMATS)]
@@ -65,7 +68,9 @@ pub enum Command {
 
 pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
     match command {
-        Command::Inspect { paths, world_size } => Ok(report(Inspection::of(&paths, world_size))),
+        Command::Inspect { paths, world_size, strict } => {
+            Ok(report(Inspection::of(&paths, world_size), strict))
+        }
         Command::Export { which, file, format } => export(which, file, format, remote).await,
         Command::Import { which, file, entry } => {
             import(which, StateFile { file, entry }, remote).await
@@ -73,22 +78,26 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
     }
 }
 
-fn report(Inspection { states, warnings, errors }: Inspection) -> Report {
+fn report(Inspection { states, warnings, errors }: Inspection, strict: bool) -> Report {
     let notes = warnings.iter().map(|it| format!("warning: {it}"));
     let notes = notes.chain(errors.iter().map(|it| format!("error: {it}"))).collect();
+    let warning = |it: &Warning| json!({ "kind": it.kind.to_string(), "message": it.message });
+    let otherwise = u8::from(strict && !warnings.is_empty());
     let report = match states.is_empty() {
         true => Report::raw(Vec::new()),
         false => Report::new(json!({ "states": states.iter().map(row).collect::<Value>() }))
-            .with_json_only("warnings", json!(warnings))
+            .with_json_only("warnings", warnings.iter().map(warning).collect())
             .with_json_only("errors", errors.iter().map(ToString::to_string).collect()),
     };
-    report.followed_by(notes).with_exit_code(errors.first().map_or(0, |it| exit_code(it.kind())))
+    report
+        .followed_by(notes)
+        .with_exit_code(errors.first().map_or(otherwise, |it| exit_code(it.kind())))
 }
 
 fn row(InspectedState { file, rank, state }: &InspectedState) -> Value {
     json!({
         "file": file.to_string_lossy(),
-        "rank": rank,
+        "rank": (!rank.is_empty()).then(|| rank.iter().join(".")),
         "entry": state.entry(),
         "kind": state.kind().to_string(),
         "seed": state.seed().map(|it| it.to_string()),
@@ -135,14 +144,20 @@ async fn export(
 async fn import(which: TargetOrAll, source: StateFile, remote: &mut Remote) -> Result<Report> {
     let file = source.file.to_string_lossy();
     Ok(Report::new(if let Some(set) = which.set()? {
-        let states = source.device_states()?;
+        let states = source.for_devices()?;
         remote.run().await?.set_rng_state_all(&set, &states).await?;
         json!({ "file": file, "state_count": states.len() })
     } else {
-        let state = source.generator_state()?;
+        let (saved, state) = source.for_generator(&which.target.id()?)?;
         which.target.generator(remote).await?.set_state(&state).await?;
-        let (seed, offset) = (state.seed().to_string(), state.offset().to_string());
-        json!({ "file": file, "state_count": 1, "seed": seed, "offset": offset })
+        json!({
+            "file": file,
+            "state_count": 1,
+            "entry": saved.entry(),
+            "kind": saved.kind().to_string(),
+            "seed": state.seed().to_string(),
+            "offset": state.offset().to_string(),
+        })
     }))
 }
 

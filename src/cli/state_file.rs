@@ -1,13 +1,14 @@
 //! Picking the states that a command wants out of a file that may hold many.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use itertools::Itertools;
 
 use super::output::to_stderr;
-use crate::error::{Error, Result, error};
-use crate::formats::SavedState;
-use crate::model::{DeviceState, GeneratorState};
+use crate::error::{Error, Result, ensure, error};
+use crate::formats::{Kind, SavedState};
+use crate::model::{DeviceState, GeneratorId, GeneratorState};
 use crate::text::abridge;
 
 pub struct StateFile {
@@ -17,30 +18,54 @@ pub struct StateFile {
 }
 
 impl StateFile {
-    pub fn generator_state(&self) -> Result<GeneratorState> {
-        Ok(self.one(SavedState::to_device_state)?.state)
-    }
-
     /// The only state that `convert` accepts.
-    pub fn one<T>(&self, convert: impl Fn(&SavedState) -> Result<T>) -> Result<T> {
+    pub fn one<T>(&self, convert: impl Fn(&SavedState) -> Result<T>) -> Result<(SavedState, T)> {
         let mut usable = self.usable(convert)?;
         if usable.len() > 1 {
             return Err(self.ambiguous(&usable, "and a generator takes 1"));
         }
-        Ok(self.announce(usable.remove(0)))
+        Ok(usable.remove(0))
     }
 
-    /// The states of one list. From several, some would land on devices that they are not for.
-    pub fn device_states(&self) -> Result<Vec<DeviceState>> {
-        let usable = self.usable(SavedState::to_device_state)?;
-        let list_of = |state: &SavedState| {
-            state.entry().strip_suffix(']').and_then(|it| Some(it.rsplit_once('[')?.0.to_owned()))
-        };
-        let lists = usable.iter().map(|(state, _)| list_of(state)).dedup().collect_vec();
-        if usable.len() > 1 && !matches!(lists.as_slice(), [Some(_)]) {
-            return Err(self.ambiguous(&usable, "which are not one list"));
+    pub fn for_generator(&self, id: &GeneratorId) -> Result<(SavedState, GeneratorState)> {
+        let (saved, DeviceState { state, .. }) = self.one(SavedState::to_device_state)?;
+        if saved.kind() == Kind::Paddle && state.device() < 0 && id.kind.device_number() >= 0 {
+            self.warn(format_args!("this is the state of a Paddle CPU generator, going into {id}"));
         }
-        Ok(usable.into_iter().map(|it| self.announce(it)).collect())
+        self.warn_of_lost_position([&saved]);
+        Ok((saved, state))
+    }
+
+    /// The states of one whole list. Otherwise some would land on devices that they are not for.
+    pub fn for_devices(&self) -> Result<Vec<DeviceState>> {
+        let usable = self.usable(SavedState::to_device_state)?;
+        let list = usable[0].0.list_and_index().map(|(list, _)| list);
+        let is_in_place = |(index, (saved, _)): (usize, &(SavedState, _))| match list {
+            Some(list) => saved.list_and_index() == Some((list, index)),
+            None => usable.len() == 1,
+        };
+        if !usable.iter().enumerate().all(is_in_place) {
+            return Err(self.ambiguous(&usable, "which are not one list from 0 on"));
+        }
+        for (index, (saved, DeviceState { state, .. })) in (0..).zip(&usable) {
+            ensure!(
+                saved.kind() != Kind::Paddle || [-1, index].contains(&state.device()),
+                InvalidArgument,
+                "{}: state {index} of the list is that of Paddle's device {}; import each by itself",
+                self.file.display(),
+                state.device()
+            );
+        }
+        let (saved, states): (Vec<_>, Vec<_>) = usable.into_iter().unzip();
+        let moved = saved.iter().filter(|it| it.offset() > Some(0)).count();
+        if saved[0].kind() != Kind::Seedbank && moved == 1 && saved.len() > 1 {
+            self.warn(
+                "only one of these generators has moved, as in the file of a single rank, so the \
+                 other devices go back to offset 0",
+            );
+        }
+        self.warn_of_lost_position(&saved);
+        Ok(states)
     }
 
     /// One or more.
@@ -68,15 +93,14 @@ impl StateFile {
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
     }
 
-    fn announce<T>(&self, (state, converted): (SavedState, T)) -> T {
-        if state.lacks_cpu_position() {
-            to_stderr(format_args!(
-                "warning: {}: a Paddle state of 3 fields has no CPU position, so its CPU engine \
-                 starts again from the seed",
-                self.file.display()
-            ));
+    fn warn_of_lost_position<'a>(&self, states: impl IntoIterator<Item = &'a SavedState>) {
+        if states.into_iter().any(SavedState::lacks_cpu_position) {
+            self.warn("a Paddle state of 3 fields has no CPU position, so its CPU engine starts again from the seed");
         }
-        converted
+    }
+
+    fn warn(&self, message: impl Display) {
+        to_stderr(format_args!("warning: {}: {message}", self.file.display()));
     }
 
     fn ambiguous<T>(&self, usable: &[(SavedState, T)], problem: &str) -> Error {

@@ -35,15 +35,20 @@ pub struct TargetOrAll {
 }
 
 impl Target {
-    pub async fn generator(self, remote: &mut Remote) -> Result<Generator> {
-        let id = match (self.name, self.device) {
+    pub fn id(&self) -> Result<GeneratorId> {
+        let id = match (&self.name, self.device.clone()) {
             (Some(name), _) => GeneratorId::named(name)?,
-            (None, Some(device)) => device.on_node(self.node.unwrap_or_default())?.into(),
+            (None, Some(device)) => device.on_node(self.node.clone().unwrap_or_default())?.into(),
             (None, None) => {
                 return Err(error!(InvalidArgument, "name a generator, or give --device"));
             }
         };
-        Ok(remote.run().await?.generator(GeneratorId { state_index: self.state_index, ..id }))
+        Ok(GeneratorId { state_index: self.state_index, ..id })
+    }
+
+    pub async fn generator(self, remote: &mut Remote) -> Result<Generator> {
+        let id = self.id()?;
+        Ok(remote.run().await?.generator(id))
     }
 }
 

@@ -12,19 +12,29 @@ use crate::text;
 /// Holds any bare torch state whole.
 const HEAD_BYTES: u64 = 8192;
 
-/// What a file holds, if it is not damaged.
-pub enum Found {
-    /// One or more.
-    States(Vec<SavedState>),
-    /// Why the file is taken to be something else.
-    Nothing(String),
+/// What a file holds, if it is not damaged as a whole.
+#[derive(Default)]
+pub struct Found {
+    pub states: Vec<SavedState>,
+    /// Entries that have to be states, and are not.
+    pub unreadable: Vec<Error>,
+    /// Entries that are named like states, and are not.
+    pub doubtful: Vec<Error>,
+    /// If there is nothing at all, why the file is taken to be something else.
+    pub otherwise: String,
 }
 
 impl Found {
+    fn nothing(why: impl Into<String>) -> Self {
+        Self { otherwise: why.into(), ..Self::default() }
+    }
+
+    /// One or more, from a file with nothing wrong in it.
     pub fn states(self) -> Result<Vec<SavedState>> {
-        match self {
-            Self::States(states) => Ok(states),
-            Self::Nothing(reason) => Err(error!(InvalidArgument, "{reason}")),
+        match self.unreadable.into_iter().chain(self.doubtful).next() {
+            Some(cause) => Err(cause),
+            None if self.states.is_empty() => Err(error!(InvalidArgument, "{}", self.otherwise)),
+            None => Ok(self.states),
         }
     }
 }
@@ -48,7 +58,7 @@ pub fn states_in(mut input: impl BufRead + Seek) -> Result<Found> {
     } else if torch_save::is_zip(&head) {
         match torch_save::read_zip(input, &mut objects)? {
             Some(root) => ("torch.save file", root),
-            None => return Ok(Found::Nothing("the zip archive is not from torch.save".to_owned())),
+            None => return Ok(Found::nothing("the zip archive is not from torch.save")),
         }
     } else if pickle::has_magic(&head) {
         ("pickle", torch_save::read_pickle(&mut input, &mut objects)?)
@@ -67,17 +77,15 @@ pub fn states_in(mut input: impl BufRead + Seek) -> Result<Found> {
         }
         ("JSON", json::read(&text, &mut objects)?)
     };
-    Ok(match search::states(objects.node(root))? {
-        states if states.is_empty() => Found::Nothing(format!("the {format} holds no RNG state")),
-        states => Found::States(states),
-    })
+    let otherwise = format!("the {format} holds no RNG state");
+    Ok(Found { otherwise, ..search::states(objects.node(root))? })
 }
 
-/// The world size that Hugging Face's `training_args.bin` recorded.
-pub fn process_count(input: impl Read + Seek) -> Option<u32> {
+/// A setting that a trainer saved anywhere in a `torch.save` file.
+pub fn recorded_integer(input: impl Read + Seek, name: &str) -> Option<u32> {
     let mut objects = Objects::default();
     torch_save::read_zip(input, &mut objects).ok()?;
-    objects.nodes().find_map(|node| node.get("num_processes").integer())
+    objects.nodes().find_map(|node| node.get(name).integer())
 }
 
 /// A bare state starts with its seed, which can look like the start of anything. So sixteen bytes
@@ -85,6 +93,12 @@ pub fn process_count(input: impl Read + Seek) -> Option<u32> {
 fn is_bare_state(whole: &[u8]) -> bool {
     if whole.len() != torch::CUDA_BYTES {
         return torch::is_unmistakable(whole);
+    }
+    // What is left of a file that was cut short. As a state, the pickle would be past offset 2^40.
+    if let [b'P', b'K', 3, 4, 0, 0, 8, 8, ..]
+    | [0x80, 2..=5, 0x95 | 0x8a | b'c', .., 1..=255, _, _] = whole
+    {
+        return false;
     }
     let mut rest = whole;
     let is_pickle = pickle::has_magic(whole)
@@ -94,10 +108,13 @@ fn is_bare_state(whole: &[u8]) -> bool {
 }
 
 fn unknown(head: &[u8], length: u64) -> Result<Found> {
-    if torch::has_state_size(head) && str::from_utf8(head).is_err() {
+    if torch::has_state_size(head)
+        && head.len() > torch::CUDA_BYTES
+        && str::from_utf8(head).is_err()
+    {
         torch::read(head)?;
     }
-    Ok(Found::Nothing(format!(
+    Ok(Found::nothing(format!(
         "its {length} bytes are no RNG state: {}. Nor is it a torch.save file, a pickle of \
          protocol 2 or later, or JSON or Paddle's text of up to {STATE_TEXT_BYTES} bytes",
         torch::accepted_sizes()
@@ -106,14 +123,14 @@ fn unknown(head: &[u8], length: u64) -> Result<Found> {
 
 fn listed(all: Vec<Contents>) -> Found {
     if all.is_empty() {
-        return Found::Nothing("its list of states is empty".to_owned());
+        return Found::nothing("its list of states is empty");
     }
     let is_alone = all.len() == 1;
     let state = |(index, contents)| {
         let entry = if is_alone { String::new() } else { format!("[{index}]") };
         SavedState { entry, listed_rank: None, contents }
     };
-    Found::States(all.into_iter().enumerate().map(state).collect())
+    Found { states: all.into_iter().enumerate().map(state).collect(), ..Found::default() }
 }
 
 fn unreadable(cause: io::Error) -> Error {

@@ -21,7 +21,7 @@ pub enum Format {
     TorchCuda,
     /// The 816 bytes that torch 2.0 takes.
     #[strum(serialize = "torch-cuda-2.0")]
-    TorchCuda20,
+    TorchCudaPadded,
     /// The 16 bytes as a tensor, for `torch.load`.
     TorchSave,
     /// What Paddle 2's `str(state)` prints.
@@ -36,7 +36,7 @@ impl Format {
         Ok(match self {
             Self::Json => native::write(&[state.clone().into()]),
             Self::TorchCuda => torch::write_cuda(state, torch::CUDA_BYTES)?,
-            Self::TorchCuda20 => torch::write_cuda(state, torch::PADDED_CUDA_BYTES)?,
+            Self::TorchCudaPadded => torch::write_cuda(state, torch::PADDED_CUDA_BYTES)?,
             Self::TorchSave => torch_save::write(&[Self::TorchCuda.export(state)?], false),
             Self::PaddleText => paddle::to_text(state).into(),
             Self::PaddlePickle => Writer::pickle(|it| paddle::pickle(it, state)),
@@ -48,7 +48,7 @@ impl Format {
         let states = all.iter().map(|it| &it.state);
         Ok(match self {
             Self::Json => native::write(all),
-            Self::TorchCuda | Self::TorchCuda20 => {
+            Self::TorchCuda | Self::TorchCudaPadded => {
                 return Err(error!(
                     InvalidArgument,
                     "{self} holds one state; a list needs torch-save"

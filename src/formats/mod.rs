@@ -25,7 +25,7 @@ mod search;
 mod torch;
 mod torch_save;
 
-pub(crate) use detect::{Found, process_count, states_in};
+pub(crate) use detect::{Found, recorded_integer, states_in};
 pub use export::Format;
 pub(crate) use saved::Stream;
 pub use saved::{Kind, SavedState};

@@ -94,6 +94,13 @@ fn dict(name: &str, node: Node) -> Result<Contents> {
     Ok(Contents::NumpyGenerator(BitGenerator { kind, position, description }))
 }
 
+pub fn is_array(node: Node) -> bool {
+    node.callee().is_some_and(|name| {
+        name.starts_with("numpy.")
+            && (name.ends_with("._reconstruct") || name.ends_with("._frombuffer"))
+    })
+}
+
 /// The values of a list, or of a pickled `ndarray` of unsigned integers.
 fn array<T: TryFrom<i64> + TryFrom<u128>>(node: Node) -> Option<Vec<T>> {
     let (dtype, data) = match node.callee().and_then(|name| name.rsplit('.').next()) {

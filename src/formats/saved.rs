@@ -81,9 +81,7 @@ pub enum Stream {
         kind: Kind,
         seed: u32,
     },
-    Unseeded {
-        fingerprint: String,
-    },
+    Unseeded(String),
 }
 
 impl SavedState {
@@ -199,6 +197,12 @@ impl SavedState {
         self.twister().map(|it| &it.engine)
     }
 
+    /// For `cuda[1]`, that is `cuda` and 1.
+    pub(crate) fn list_and_index(&self) -> Option<(&str, usize)> {
+        let (list, index) = self.entry.strip_suffix(']')?.rsplit_once('[')?;
+        Some((list, index.parse().ok()?))
+    }
+
     /// What else there is to say, for people.
     pub(crate) fn detail(&self) -> Option<String> {
         match &self.contents {
@@ -224,7 +228,7 @@ impl SavedState {
             }
             _ => match self.generator_state() {
                 Some(state) => Stream::Philox { seed: state.seed() },
-                None => Stream::Unseeded { fingerprint: self.fingerprint() },
+                None => Stream::Unseeded(self.fingerprint()),
             },
         }
     }

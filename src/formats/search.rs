@@ -5,10 +5,11 @@
 
 use std::collections::HashSet;
 
+use super::detect::Found;
 use super::objects::{Node, Value};
 use super::saved::{Contents, SavedState};
 use super::{numpy, paddle, torch, torch_save};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 use crate::limits::{STATE_FILE_DEPTH, STATE_FILE_STATES};
 use crate::text::abridge;
 
@@ -22,15 +23,15 @@ const STATE_KEYS: [&str; 7] = [
     "cuda_rng_state",
     "rng_tracker_states",
 ];
-/// Parts of other keys under which a tensor of the right size is taken for a state.
-const HINTS: [&str; 11] =
-    ["rng", "rand", "seed", "gen", "cuda", "gpu", "npu", "xpu", "hpu", "mlu", "musa"];
+/// Parts of other keys under which a tensor is taken for a state, if it has the right size.
+const HINTS: [&str; 10] =
+    ["rng", "random", "seed", "cuda", "gpu", "npu", "xpu", "hpu", "mlu", "musa"];
 /// A list of dicts with one of these keys has a dict for each rank: PaddleNLP's, and Megatron's.
 const RANK_KEYS: [&str; 2] = ["python", "random_rng_state"];
 /// Shared objects are searched once for each path to them, which could otherwise take for ever.
 const MOST_STEPS: usize = 1 << 27;
 
-pub fn states(root: Node) -> Result<Vec<SavedState>> {
+pub fn states(root: Node) -> Result<Found> {
     let mut search = Search::default();
     search.visit(root, 0)?;
     Ok(search.found)
@@ -42,7 +43,7 @@ struct Search<'a> {
     /// The objects that are being searched, and those that turned out to hold nothing.
     closed: HashSet<usize>,
     steps: usize,
-    found: Vec<SavedState>,
+    found: Found,
 }
 
 #[derive(Clone, Copy)]
@@ -70,12 +71,12 @@ impl<'a> Search<'a> {
             InvalidArgument,
             "its objects are nested past the limit of {STATE_FILE_DEPTH}"
         );
-        let found_before = self.found.len();
+        let found_before = self.found.states.len();
         match self.recognize(node) {
             Some(contents) => self.record(contents)?,
             None => self.visit_children(node, depth + 1)?,
         }
-        if self.found.len() > found_before {
+        if self.found.states.len() > found_before {
             self.closed.remove(&id);
         }
         Ok(())
@@ -93,9 +94,9 @@ impl<'a> Search<'a> {
             self.visit_step(step, child, depth)?;
         }
         // A pickled `RandomState` is built around an engine, which its own state then overwrites.
-        let found_before = self.found.len();
+        let found_before = self.found.states.len();
         self.visit_step(Step::Inside(node), node.state(), depth)?;
-        if self.found.len() == found_before {
+        if self.found.states.len() == found_before {
             self.visit_step(Step::Inside(node), node.arguments(), depth)?;
         }
         Ok(())
@@ -108,23 +109,41 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    fn recognize(&self, node: Node) -> Option<Result<Contents>> {
-        match torch_save::tensor_bytes(node) {
-            Ok(Some(bytes)) if self.must_be_state() || torch::is_unmistakable(&bytes) => {
-                Some(torch::read(&bytes))
+    fn recognize(&mut self, node: Node) -> Option<Result<Contents>> {
+        if !torch_save::is_tensor(node) && !numpy::is_array(node) {
+            return paddle::recognize(node).or_else(|| numpy::recognize(node));
+        }
+        let bytes = torch_save::tensor_bytes(node).and_then(|bytes| {
+            bytes.ok_or_else(|| {
+                error!(InvalidArgument, "a torch state is a flat tensor of uint8, and this is not")
+            })
+        });
+        let is_bytes = bytes.is_ok();
+        let is_unmistakable = bytes.as_ref().is_ok_and(|it| torch::is_unmistakable(it));
+        match bytes.and_then(|bytes| torch::read(&bytes)) {
+            read if is_unmistakable || self.must_be_state(is_bytes) => Some(read),
+            Ok(contents) => self.may_be_state().then_some(Ok(contents)),
+            Err(cause) => {
+                if self.own_name().is_some_and(|name| name.contains("rng")) {
+                    self.found.doubtful.push(self.placed(cause));
+                }
+                None
             }
-            Ok(Some(bytes)) => torch::read(&bytes).ok().filter(|_| self.may_be_state()).map(Ok),
-            Ok(None) => paddle::recognize(node).or_else(|| numpy::recognize(node)),
-            Err(cause) => Some(Err(cause)),
         }
     }
 
-    fn record(&mut self, contents: Result<Contents>) -> Result<()> {
+    fn placed(&self, cause: Error) -> Error {
         let entry = self.entry();
-        let contents =
-            contents.map_err(|it| if entry.is_empty() { it } else { it.within(&entry) })?;
+        if entry.is_empty() { cause } else { cause.within(entry) }
+    }
+
+    fn record(&mut self, contents: Result<Contents>) -> Result<()> {
+        let Ok(contents) = contents.map_err(|cause| self.found.unreadable.push(self.placed(cause)))
+        else {
+            return Ok(());
+        };
         ensure!(
-            self.found.len() < STATE_FILE_STATES,
+            self.found.states.len() < STATE_FILE_STATES,
             InvalidArgument,
             "it holds more than the limit of {STATE_FILE_STATES} states"
         );
@@ -132,7 +151,7 @@ impl<'a> Search<'a> {
             Step::Rank { index, of } => Some((index, of)),
             _ => None,
         });
-        self.found.push(SavedState { entry, listed_rank, contents });
+        self.found.states.push(SavedState { entry: self.entry(), listed_rank, contents });
         Ok(())
     }
 
@@ -146,16 +165,23 @@ impl<'a> Search<'a> {
     }
 
     /// A file of nothing but byte tensors was given to us as a state, too.
-    fn must_be_state(&self) -> bool {
-        self.names().next().is_none() || self.names().take(2).any(|it| STATE_KEYS.contains(&it))
+    fn must_be_state(&self, is_bytes: bool) -> bool {
+        (is_bytes && self.names().next().is_none())
+            || self.names().take(2).any(|it| STATE_KEYS.contains(&it))
     }
 
+    /// A GAN has a generator too, so that word counts only as the tensor's own name.
     fn may_be_state(&self) -> bool {
-        self.names().any(|name| {
-            let name = abridge(name).to_ascii_lowercase();
-            name.split(|it: char| !it.is_ascii_alphabetic())
-                .any(|word| HINTS.iter().any(|hint| word.starts_with(hint)))
-        })
+        let has_hint = |name: &str| {
+            let name = abridge(name).to_ascii_lowercase().replace("input", "");
+            HINTS.iter().any(|hint| name.contains(hint))
+        };
+        self.names().any(has_hint) || self.own_name().is_some_and(|it| it.contains("generator"))
+    }
+
+    /// The innermost name, without the modules that a state dict puts before it.
+    fn own_name(&self) -> Option<String> {
+        Some(abridge(self.names().next()?).rsplit('.').next()?.to_ascii_lowercase())
     }
 
     fn entry(&self) -> String {

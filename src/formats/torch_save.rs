@@ -52,11 +52,16 @@ pub fn read_zip(input: impl Read + Seek, objects: &mut Objects) -> Result<Option
     Ok(Some(root))
 }
 
-/// Reads a plain pickle, or the legacy container: five pickles and then the storages.
+/// Reads the legacy container, which is five pickles and then the storages, or plain pickles.
+/// Several of those in a row are taken as a list.
 pub fn read_pickle(input: &mut (impl BufRead + Seek), objects: &mut Objects) -> Result<Value> {
     let first = pickle::read(input, objects)?;
     if objects.node(first).integer() != Some(LEGACY_MAGIC) {
-        return Ok(first);
+        let mut all = vec![first];
+        while input.fill_buf().is_ok_and(|rest| rest.first() == Some(&0x80)) {
+            all.push(pickle::read(input, objects)?);
+        }
+        return if all.len() == 1 { Ok(first) } else { objects.add(Object::Sequence(all)) };
     }
     let mut next = || pickle::read(input, objects);
     let (_version, _system, root, keys) = (next()?, next()?, next()?, next()?);
@@ -79,11 +84,14 @@ pub fn read_pickle(input: &mut (impl BufRead + Seek), objects: &mut Objects) -> 
     Ok(root)
 }
 
+pub fn is_tensor(node: Node) -> bool {
+    node.calls(REBUILD_TENSOR)
+}
+
 /// The contents of `node`, if it is a flat tensor of bytes in a storage that was loaded.
 pub fn tensor_bytes(node: Node) -> Result<Option<Vec<u8>>> {
     let [storage, start, shape, strides] = [0, 1, 2, 3].map(|index| node.arguments().at(index));
-    if !node.calls(REBUILD_TENSOR) || shape.items().len() != 1 || strides.at(0).integer() != Some(1)
-    {
+    if !is_tensor(node) || shape.items().len() != 1 || strides.at(0).integer() != Some(1) {
         return Ok(None);
     }
     let stored = match storage.arguments().at(0).bytes() {

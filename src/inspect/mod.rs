@@ -1,22 +1,28 @@
 //! Looking over the RNG files of a checkpoint: what they hold, and what is wrong with them.
 
+mod gaps;
 mod rank_files;
 mod shared_streams;
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
-use rank_files::{Families, RankFile};
-use walkdir::WalkDir;
+use gaps::Families;
+use rank_files::{RankFile, Writer};
+use strum::Display;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::error::{Error, Result, ensure, error};
-use crate::files::find_states;
+use crate::files::{find_states, parent_directory};
 use crate::formats::{Found, SavedState};
 
 /// What a folder is searched for. Other files, such as weights in safetensors, are not opened.
-const EXTENSIONS: [&str; 11] =
-    ["bin", "ckpt", "json", "pdstate", "pdstates", "pickle", "pkl", "pt", "pth", "tar", "txt"];
+const EXTENSIONS: [&str; 9] =
+    ["bin", "ckpt", "pdstate", "pdstates", "pickle", "pkl", "pt", "pth", "tar"];
+/// Most such files are about something else, so large ones are left and bad ones not mentioned.
+const TEXT_EXTENSIONS: [&str; 2] = ["json", "txt"];
+const TEXT_BYTES: u64 = 4 << 20;
 
 /// The states in some files and folders.
 #[derive(Clone, Debug, Default)]
@@ -24,9 +30,9 @@ const EXTENSIONS: [&str; 11] =
 pub struct Inspection {
     /// In the order of the paths, and within a folder by name.
     pub states: Vec<InspectedState>,
-    /// Ranks that share a stream, ranks whose files are missing, and files that were passed over.
-    pub warnings: Vec<String>,
-    /// The files that should hold a state and could not be read.
+    /// What may be wrong.
+    pub warnings: Vec<Warning>,
+    /// What should be a state and could not be read.
     pub errors: Vec<Error>,
 }
 
@@ -36,11 +42,34 @@ pub struct Inspection {
 pub struct InspectedState {
     /// Where it was found.
     pub file: PathBuf,
-    /// Whose it is, if the file's path or layout says: `3`, or for Megatron the tensor, pipeline
-    /// and data-parallel ranks that there are, as in `1.0`.
-    pub rank: Option<String>,
+    /// Whose it is, if the file's path or layout says. That is one number, or for Megatron those
+    /// of its folder's name and then, if the file lists several, the data-parallel rank.
+    pub rank: Vec<u32>,
     /// The state itself.
     pub state: SavedState,
+}
+
+/// Something that an [`Inspection`] noticed. It prints as its message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Warning {
+    /// For programs.
+    pub kind: WarningKind,
+    /// For people.
+    pub message: String,
+}
+
+/// What a [`Warning`] is about. It prints as `shared-stream` and so on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum WarningKind {
+    /// Several ranks hold one stream.
+    SharedStream,
+    /// A rank's states are not there.
+    MissingRank,
+    /// Something that may hold a state was not read.
+    PassedOver,
 }
 
 impl Inspection {
@@ -54,9 +83,27 @@ impl Inspection {
             inspector.inspection.errors.extend(outcome.err());
         }
         let Inspector { mut inspection, families, .. } = inspector;
-        inspection.warnings.extend(families.missing(world_size));
-        inspection.warnings.extend(shared_streams::warnings(&inspection.states));
+        for message in families.missing(world_size) {
+            inspection.warn(WarningKind::MissingRank, message);
+        }
+        for message in shared_streams::warnings(&inspection.states) {
+            inspection.warn(WarningKind::SharedStream, message);
+        }
         inspection
+    }
+
+    fn warn(&mut self, kind: WarningKind, message: String) {
+        self.warnings.push(Warning { kind, message });
+    }
+
+    fn pass_over(&mut self, what: impl fmt::Display) {
+        self.warn(WarningKind::PassedOver, format!("passed over {what}"));
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
 
@@ -71,70 +118,76 @@ struct Inspector {
 
 impl Inspector {
     fn folder(&mut self, folder: &Path) -> Result<()> {
-        let before = (self.inspection.states.len(), self.inspection.errors.len());
-        let by_name = WalkDir::new(folder).follow_links(true).sort_by_file_name();
-        for entry in by_name {
-            let entry = match entry {
-                Ok(entry) => entry,
-                Err(cause) => {
-                    self.inspection.warnings.push(format!("passed over: {cause}"));
-                    continue;
-                }
-            };
-            let (path, extension) = (entry.path(), entry.path().extension().unwrap_or_default());
-            if entry.file_name() == "__0_0.distcp" {
-                self.inspection.warnings.push(format!(
-                    "passed over: {} is a torch distributed checkpoint, which seedbank cannot read",
-                    crate::files::parent_directory(path).display()
-                ));
-            }
-            let is_candidate = is_rng_file(path) || EXTENSIONS.iter().any(|it| extension == *it);
-            if entry.file_type().is_file() && is_candidate {
-                match self.file(path, true) {
-                    Err(cause) if is_rng_file(path) => self.inspection.errors.push(cause),
-                    Err(_) if extension == "json" || extension == "txt" => {}
-                    Err(cause) => self.inspection.warnings.push(format!("passed over {cause}")),
-                    Ok(()) => {}
-                }
+        for entry in WalkDir::new(folder).follow_links(true).sort_by_file_name() {
+            match entry {
+                Ok(entry) if entry.file_type().is_file() => self.file_in_folder(&entry),
+                Ok(_) => {}
+                Err(cause) => self.inspection.pass_over(format_args!("a path: {cause}")),
             }
         }
-        let after = (self.inspection.states.len(), self.inspection.errors.len());
-        ensure!(after != before, InvalidArgument, "{} has no RNG state in it", folder.display());
+        let Inspection { states, errors, .. } = &self.inspection;
+        let has_any = !errors.is_empty() || states.iter().any(|it| it.file.starts_with(folder));
+        ensure!(has_any, InvalidArgument, "{} has no RNG state in it", folder.display());
         Ok(())
+    }
+
+    fn file_in_folder(&mut self, entry: &DirEntry) {
+        let path = entry.path();
+        let ends_in = |extensions: &[&str]| {
+            path.extension().is_some_and(|own| extensions.iter().any(|it| own == *it))
+        };
+        if entry.file_name() == "__0_0.distcp" {
+            let folder = parent_directory(path).display();
+            self.inspection.pass_over(format_args!(
+                "{folder}: seedbank cannot read a torch distributed checkpoint"
+            ));
+        } else if ends_in(&TEXT_EXTENSIONS)
+            && entry.metadata().is_ok_and(|it| it.len() <= TEXT_BYTES)
+        {
+            _ = self.file(path, true);
+        } else if ends_in(&EXTENSIONS) {
+            match self.file(path, true) {
+                Err(cause) if is_rng_file(path) => self.inspection.errors.push(cause),
+                Err(cause) => self.inspection.pass_over(cause),
+                Ok(()) => {}
+            }
+        }
     }
 
     fn file(&mut self, path: &Path, is_in_folder: bool) -> Result<()> {
         if !self.seen.insert(fs::canonicalize(path).unwrap_or_else(|_| path.to_owned())) {
             return Ok(());
         }
-        let states = match find_states(path)? {
-            Found::States(states) => states,
-            Found::Nothing(_) if is_in_folder && !is_rng_file(path) => return Ok(()),
-            Found::Nothing(why) => {
-                return Err(error!(InvalidArgument, "{}: {why}", path.display()));
-            }
-        };
+        let Found { states, unreadable, doubtful, otherwise } = find_states(path)?;
+        doubtful
+            .into_iter()
+            .for_each(|cause| self.inspection.pass_over(cause.within(path.display())));
+        let is_empty = states.is_empty() && unreadable.is_empty();
+        self.inspection.errors.extend(unreadable.into_iter().map(|it| it.within(path.display())));
+        if is_empty && (!is_in_folder || is_rng_file(path)) {
+            return Err(error!(InvalidArgument, "{}: {otherwise}", path.display()));
+        }
+        let Some(first) = states.first() else { return Ok(()) };
+
         let mut rank_file = RankFile::parse(path);
         // PaddleNLP writes one list of all ranks, and the number in its name is their count.
-        if let Some((_, listed)) =
-            states[0].listed_rank.filter(|_| states[0].entry().starts_with('['))
-        {
-            let named = rank_file.take_if(|it| it.is_hugging_face_style()).map(|it| it.numbers[0]);
+        if let Some((_, listed)) = first.listed_rank.filter(|_| first.entry().starts_with('[')) {
+            let named = rank_file
+                .take_if(|it| it.pattern.writer == Writer::HuggingFace)
+                .map(|it| it.numbers[0]);
             if let Some(ranks) = self.world_size.or(named).filter(|&ranks| listed < ranks as usize)
             {
-                let warning =
+                let message =
                     format!("{} has the states of {listed} of {ranks} ranks", path.display());
-                self.inspection.warnings.push(warning);
+                self.inspection.warn(WarningKind::MissingRank, message);
             }
         }
-        let of_file = rank_file.as_ref().map(RankFile::label);
+        let of_file = rank_file.as_ref().map(|it| it.numbers.clone()).unwrap_or_default();
         self.families.add(rank_file, is_in_folder);
         self.inspection.states.extend(states.into_iter().map(|state| {
-            let rank = match (&of_file, state.listed_rank) {
-                (Some(of_file), Some((index, 2..))) => Some(format!("{of_file}.{index}")),
-                (None, Some((index, _))) => Some(index.to_string()),
-                (of_file, _) => of_file.clone(),
-            };
+            let listed = state.listed_rank.filter(|&(_, of)| of > 1 || of_file.is_empty());
+            let rank =
+                of_file.iter().copied().chain(listed.map(|(index, _)| index as u32)).collect();
             InspectedState { file: path.to_owned(), rank, state }
         }));
         Ok(())
@@ -146,4 +199,5 @@ fn is_rng_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     (name.starts_with("rng_state") && name.ends_with(".pth"))
         || (name.starts_with("random_states") && name.ends_with(".pkl"))
+        || name == "model_optim_rng.pt"
 }

@@ -1,53 +1,122 @@
 //! Finding ranks that would draw the same numbers.
 
+use std::collections::HashSet;
 use std::fmt::Display;
+use std::path::Path;
 
 use itertools::Itertools;
 
 use super::InspectedState;
-use crate::formats::Stream;
+use super::rank_files::{RankFile, Writer};
+use crate::files::parent_directory;
+use crate::formats::{Kind, Stream};
+use crate::rng::Mt19937;
 
 const MOST_LISTED: usize = 8;
+/// How far one unseeded MT19937 is run on in search of another: 640,000 words.
+const BLOCKS_AHEAD: usize = 1024;
 
 /// Ranks are compared by stream. Files of no known rank may well be one generator at different
 /// times, so they are compared only for being identical.
 pub fn warnings(states: &[InspectedState]) -> Vec<String> {
-    let key = |(_, it): &(usize, &InspectedState)| match it.rank {
-        Some(_) => (true, it.state.stream()),
-        None => (false, Stream::Unseeded { fingerprint: it.state.fingerprint() }),
+    let (in_use, blocks) = (in_use(states), states.iter().filter_map(|it| it.state.mt19937()));
+    let blocks = blocks.map(block).collect();
+    let stream = |it: &InspectedState| match (it.state.stream(), it.state.mt19937()) {
+        _ if it.rank.is_empty() => Stream::Unseeded(it.state.fingerprint()),
+        (Stream::Unseeded(_), Some(engine)) => {
+            Stream::Unseeded(format!("{:?}", furthest(engine, &blocks)))
+        }
+        (stream, _) => stream,
     };
-    let groups = states.iter().enumerate().into_group_map_by(key).into_values();
-    let in_order = groups.sorted_by_key(|group| group[0].0);
+    let groups = in_use.enumerate().into_group_map_by(|(_, it)| (it.rank.is_empty(), stream(it)));
+    let in_order = groups.into_values().sorted_by_key(|group| group[0].0);
     in_order
         .filter_map(|group| warning(&group.into_iter().map(|(_, it)| it).collect_vec()))
         .collect()
 }
 
+/// A rank saves the generators of all its node's GPUs. If one has moved, that is the rank's own.
+fn in_use(states: &[InspectedState]) -> impl Iterator<Item = &InspectedState> {
+    fn list(it: &InspectedState) -> Option<(&Path, &str)> {
+        let (list, _) = it.state.list_and_index().filter(|_| !it.rank.is_empty())?;
+        Some((&it.file, list))
+    }
+    let moved: HashSet<_> =
+        states.iter().filter(|it| it.state.offset() > Some(0)).filter_map(list).collect();
+    states.iter().filter(move |it| {
+        it.state.offset() != Some(0) || !list(it).is_some_and(|it| moved.contains(&it))
+    })
+}
+
+/// Enough of an engine's words to tell them from any others. The first is only partly in use.
+fn block(engine: &Mt19937) -> [u32; 4] {
+    [1, 2, 3, 4].map(|index| engine.words()[index])
+}
+
+/// The last of `blocks` that `engine` comes to.
+fn furthest(engine: &Mt19937, blocks: &HashSet<[u32; 4]>) -> [u32; 4] {
+    let (mut ahead, mut draws) = (engine.clone(), [0; 624]);
+    let later = (0..BLOCKS_AHEAD).map(|_| {
+        ahead.fill(&mut draws);
+        block(&ahead)
+    });
+    later.filter(|it| blocks.contains(it)).last().unwrap_or_else(|| block(engine))
+}
+
 fn warning(group: &[&InspectedState]) -> Option<String> {
-    let holder =
-        |it: &InspectedState| it.rank.clone().unwrap_or_else(|| it.file.display().to_string());
-    let holders = group.iter().map(|it| holder(it)).unique().collect_vec();
-    if holders.len() < 2 {
+    if group.iter().map(|it| party(it)).all_equal() {
         return None;
     }
     let first = group[0];
-    let who = if first.rank.is_some() { "ranks" } else { "files" };
+    let is_spread = !group.iter().map(|it| folder(it)).all_equal();
+    let holder = |it: &&InspectedState| match it.rank.iter().join(".") {
+        _ if it.rank.is_empty() => it.file.display().to_string(),
+        rank if is_spread => format!("{rank} of {}", folder(it).display()),
+        rank => rank,
+    };
+    let holders = group.iter().map(holder).unique().collect_vec();
+
+    let by_position = group.iter().into_group_map_by(|it| it.state.fingerprint()).into_values();
+    let alike = by_position.map(|it| it.into_iter().map(holder).unique().collect_vec());
+    let effect = match alike.max_by(|a, b| a.len().cmp(&b.len()).then_with(|| b.cmp(a)))? {
+        alike if alike.len() == holders.len() => {
+            " at the same position, so they will draw the same numbers".into()
+        }
+        alike if alike.len() == 1 => {
+            " at different positions, so one will draw what another has drawn".into()
+        }
+        alike => format!(", and {} are at the same position", listed(&alike)),
+    };
     let seed = first.state.seed().map(|seed| format!("seed {seed}"));
     let entries = group.iter().map(|it| it.state.entry()).filter(|it| !it.is_empty()).unique();
     let entries = Some(entries.collect_vec()).filter(|it| !it.is_empty());
     let facts = seed.into_iter().chain(entries.map(|it| format!("in {}", listed(&it)))).join(", ");
-
-    let positions = group.iter().map(|it| (it.state.fingerprint(), holder(it))).unique();
-    let effect = match positions.map(|(fingerprint, _)| fingerprint).all_unique() {
-        true => "at different positions, so one will draw what another has drawn",
-        false => "at the same position, so they will draw the same numbers",
-    };
     let facts = if facts.is_empty() { facts } else { format!(" ({facts})") };
-    Some(format!(
-        "{who} {} hold the same {} stream{facts} {effect}",
-        listed(&holders),
-        first.state.kind()
-    ))
+    let (who, kind) = (if first.rank.is_empty() { "files" } else { "ranks" }, first.state.kind());
+    Some(format!("{who} {} hold the same {kind} stream{facts}{effect}", listed(&holders)))
+}
+
+/// Those of one party are meant to share a stream. Megatron's tensor-parallel ranks are one, but
+/// for the tracker's streams that exist to tell them apart.
+fn party(it: &InspectedState) -> (&[u32], Option<&Path>) {
+    let is_own = it.state.kind() == Kind::TorchCuda
+        && ["model-parallel", "expert-parallel"].iter().any(|name| it.state.entry().contains(name));
+    match it.rank.as_slice() {
+        [] => (&[], Some(&it.file)),
+        [_, others @ ..] if is_megatrons(it) && !is_own => (others, None),
+        rank => (rank, None),
+    }
+}
+
+fn is_megatrons(it: &InspectedState) -> bool {
+    RankFile::parse(&it.file).is_some_and(|file| file.pattern.writer == Writer::Megatron)
+}
+
+/// The folder of the checkpoint, above any that is named for the rank.
+fn folder(it: &InspectedState) -> &Path {
+    let is_named = RankFile::parse(&it.file).is_some_and(|file| file.pattern.after.contains('/'));
+    let parent = parent_directory(&it.file);
+    if is_named { parent_directory(parent) } else { parent }
 }
 
 fn listed(items: &[impl Display]) -> String {

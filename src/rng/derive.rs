@@ -1,10 +1,10 @@
 //! Random bits as a pure function of a root seed and a path. `docs/derivation.md` is the
 //! specification; a change here that alters any output needs a new version.
 
-use bytemuck::{Pod, cast_slice_mut};
+use bytemuck::cast;
 use sha2::{Digest, Sha256};
 
-use super::{Mt19937, Mt19937_64};
+use super::{Mt19937, Mt19937_64, Philox4x32};
 
 /// The version of the function that [`Derivation`] computes.
 pub const DERIVATION_VERSION: u32 = 1;
@@ -83,32 +83,39 @@ impl Derivation {
     /// A seed of 63 bits, so that it fits the signed integers of Paddle's pickles and of tensors.
     /// It is also the Philox key.
     pub fn seed(&self) -> u64 {
-        self.words::<u64, 1>()[0] & (u64::MAX >> 1)
+        self.head()[0] & (u64::MAX >> 1)
     }
 
     /// Where to start under that key: a multiple of 4, as torch needs, below 2^62.
     pub fn philox_offset(&self) -> u64 {
-        self.words::<u64, 2>()[1] & ((1 << 62) - 4)
+        self.head()[1] & ((1 << 62) - 4)
     }
 
     /// A whole engine. Seeding one would keep only 32 bits, and a million paths would then share
     /// a stream about a hundred times.
     pub fn mt19937(&self) -> Mt19937 {
-        let mut words = self.words::<u32, { 4 + 624 }>();
-        words[4] |= 1 << 31;
-        Mt19937::from_parts(&words[4..], 624).expect("that bit rules out the state of zeros")
+        let mut words = self.engine_words();
+        words[0] |= 1 << 31;
+        Mt19937::from_parts(&words, 624).expect("that bit rules out the state of zeros")
     }
 
-    /// A whole 64-bit engine, from the same bytes.
+    /// A whole 64-bit engine, from the same words.
     pub fn mt19937_64(&self) -> Mt19937_64 {
-        let mut words = self.words::<u64, { 2 + 312 }>();
-        words[2] |= 1 << 63;
-        Mt19937_64::from_parts(&words[2..], 312).expect("that bit rules out the state of zeros")
+        let mut words: [u64; 312] = cast(self.engine_words());
+        words[0] |= 1 << 63;
+        Mt19937_64::from_parts(&words, 312).expect("that bit rules out the state of zeros")
     }
 
-    fn words<T: Pod, const N: usize>(&self) -> [T; N] {
-        let mut words = [T::zeroed(); N];
-        self.fill_bytes(cast_slice_mut(&mut words));
+    /// Philox stretches 128 bits of the hash. SHA-256 alone would take most of a scope's time.
+    fn engine_words(&self) -> [u32; 624] {
+        let ([_, _, key, subsequence], mut words) = (self.head(), [0; 624]);
+        Philox4x32::new(key, subsequence, 0).fill(&mut words);
         words
+    }
+
+    fn head(&self) -> [u64; 4] {
+        let mut bytes = [0; 32];
+        self.fill_bytes(&mut bytes);
+        cast(bytes)
     }
 }

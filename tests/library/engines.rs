@@ -133,5 +133,15 @@ fn derivation_matches_the_published_vectors() {
         derived.fill_bytes(&mut bytes);
         assert_eq!(hex::encode(bytes), case["bytes"]);
         assert_eq!(derived.seed(), parse::<u64>(&case["seed"]));
+        assert_eq!(derived.philox_offset(), parse::<u64>(&case["philox_offset"]));
+        let (narrow, wide) = (derived.mt19937(), derived.mt19937_64());
+        assert_eq!(
+            [0, 623].map(|i| narrow.words()[i])[..],
+            parse_all::<u32>(&case["mt19937_ends"])
+        );
+        assert_eq!(
+            [0, 311].map(|i| wide.words()[i])[..],
+            parse_all::<u64>(&case["mt19937_64_ends"])
+        );
     }
 }

@@ -26,6 +26,8 @@ fn a_bad_state_is_refused_with_its_cause() {
         (edited("torch-2.16.0-cuda-1.bin", |it| it[8] = 6), "multiple of 4"),
         (edited("torch-2.0.1-cuda-1.bin", |it| it[5] = 0), "800 of 0xFF"),
         (edited("torch-2.16.0-cpu-1.bin", |it| it[12] = 0), "not its fields"),
+        (edited("torch-2.16.0-cuda-1.pt", |it| it.truncate(16)), "truncated"),
+        (edited("paddle-3.3.1-1.pkl", |it| it.truncate(16)), "truncated"),
         (b"sixteen letters\n".into(), "no RNG state"),
         (format!("-1 5 0 {engine}").into(), "not 312 numbers"),
         (format!("-1 5 0 0x55d0 {engine}313").into(), "0 to 312, not 313"),
@@ -47,6 +49,13 @@ fn a_bad_state_is_refused_with_its_cause() {
     ] {
         assert_refused(SavedState::from_bytes(&bytes), cause);
     }
+}
+
+#[test]
+fn pickles_in_a_row_are_all_read() {
+    let two = [file("states/python-1.pkl"), file("states/paddle-2.6.2-1.pkl")].concat();
+    let states = SavedState::from_bytes(&two).unwrap();
+    assert_eq!(states.iter().map(SavedState::entry).collect::<Vec<_>>(), ["[0]", "[1]"]);
 }
 
 #[test]
@@ -90,8 +99,7 @@ fn a_truncated_file_is_refused_or_still_whole() {
     ] {
         let whole = file(&format!("states/{name}"));
         let expected = SavedState::from_bytes(&whole).unwrap();
-        // Sixteen arbitrary bytes cannot be told from a CUDA state.
-        for length in (0..whole.len()).filter(|&length| length != 16) {
+        for length in 0..whole.len() {
             let read = SavedState::from_bytes(&whole[..length]);
             assert!(read.iter().all(|states| *states == expected), "{name} cut to {length}");
         }

@@ -59,7 +59,7 @@ fn torch_cpu_states_continue_as_torch_does() {
 #[test]
 fn torch_cuda_states_are_exported_as_the_bytes_that_torch_wrote() {
     for case in cases("states.json", "torch_cuda", 8) {
-        let format = if case["size"] == 16 { Format::TorchCuda } else { Format::TorchCuda20 };
+        let format = if case["size"] == 16 { Format::TorchCuda } else { Format::TorchCudaPadded };
         let [seed, offset] = ["seed", "offset"].map(|name| parse(&case["decoded"][name]));
         for state in from_every_file(&case, Kind::TorchCuda) {
             assert_eq!(hosted(&state), GeneratorState::new(seed, offset));
@@ -147,7 +147,7 @@ fn every_export_reads_back_even_when_its_seed_looks_like_the_start_of_another_fo
         [b"PK\x03\x04....", b"\x80\x02N.\0\0\0\0", b"{}      ", b"1 2 3 4 ", b"\xff\xfe[\0]\0 \0"];
     for seed in starts.map(|it| u64::from_le_bytes(*it)).into_iter().chain([0, u64::MAX]) {
         let states = [0, u64::MAX - 3].map(|offset| GeneratorState::new(seed, offset));
-        for format in [Json, TorchCuda, TorchCuda20, TorchSave, PaddleText, PaddlePickle] {
+        for format in [Json, TorchCuda, TorchCudaPadded, TorchSave, PaddleText, PaddlePickle] {
             for state in &states {
                 assert_eq!(&hosted(&only(&format.export(state).unwrap())), state, "{format}");
             }
@@ -164,7 +164,7 @@ fn every_export_reads_back_even_when_its_seed_looks_like_the_start_of_another_fo
 
 #[test]
 fn torch_is_never_given_an_offset_that_it_would_refuse() {
-    for format in [Format::TorchCuda, Format::TorchCuda20, Format::TorchSave] {
+    for format in [Format::TorchCuda, Format::TorchCudaPadded, Format::TorchSave] {
         assert_refused(format.export(&GeneratorState::new(1, 6)), "multiple of 4, and 6 is not");
     }
 }

@@ -1,9 +1,11 @@
 import os
 import subprocess
+import warnings
 from pathlib import Path
 
 import nvidia
 import pytest
+import seedbank
 from harness import ROOT, Cli, Server
 
 CUDA = Path(next(iter(nvidia.__path__))) / "cu13"
@@ -42,6 +44,16 @@ def server(tmp_path):
 @pytest.fixture
 def hosted(cli, server):
     return cli.using(SEEDBANK_ENDPOINT=server.endpoint)
+
+
+@pytest.fixture
+def run(server, monkeypatch):
+    monkeypatch.setenv("SEEDBANK_ENDPOINT", server.endpoint)
+    run = seedbank.join("job", 1234)
+    yield run
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        run.close()
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,22 @@
-"""Running the real binary."""
+"""Running the real binary, which is the wheel's unless SEEDBANK_BINARY names another."""
 
 import json
+import multiprocessing
 import os
+import random
 import shlex
+import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import paddle
+import torch
 
 ROOT = Path(__file__).parents[2]
-BINARY = os.environ.get("SEEDBANK_BINARY", str(ROOT / "target/debug/seedbank"))
+BINARY = os.environ.get("SEEDBANK_BINARY", str(Path(sys.executable).with_name("seedbank")))
 PATIENCE = 60
 
 
@@ -54,7 +60,9 @@ class Server:
         self.endpoint = "127.0.0.1:0"
         self.start()
 
-    def start(self):
+    def start(self, emptied=False):
+        if emptied:
+            shutil.rmtree(self.folder / "data")
         log = self.folder / "server.log"
         arguments = [
             "serve",
@@ -81,3 +89,29 @@ class Server:
 def assert_same_bits(ours, theirs):
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     assert ours.tobytes() == theirs.tobytes()
+
+
+class in_child:
+    """Forks, and runs `work` in the child."""
+
+    def __init__(self, work):
+        self.answer, answer = multiprocessing.Pipe(duplex=False)
+        self.process = multiprocessing.get_context("fork").Process(
+            target=lambda: answer.send(work())
+        )
+        self.process.start()
+        answer.close()
+
+    def result(self):
+        try:
+            assert self.answer.poll(PATIENCE), "the child hangs"
+            outcome = self.answer.recv()
+            self.process.join(PATIENCE)
+            return outcome
+        finally:
+            self.process.kill()
+
+
+def draws():
+    """One from each library. NumPy and random are left with a cached normal, or use it up."""
+    return torch.rand(1).item(), paddle.rand([1]).item(), np.random.normal(), random.gauss(0, 1)

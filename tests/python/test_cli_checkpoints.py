@@ -35,14 +35,18 @@ def rows(report, *fields):
     return [tuple(state[field] for field in fields) for state in report["states"]]
 
 
+def warnings(report):
+    return [warning["message"] for warning in report["warnings"]]
+
+
 def test_hugging_face_seeds_every_rank_alike(cli, written):
     report = cli.json(f"state inspect {written}/hf")
     kinds = [("python", "python"), ("numpy", "numpy-legacy"), ("cpu", "torch-cpu")]
     assert rows(report, "rank", "entry", "kind") == [
         (rank, *kind) for rank in "012" for kind in kinds
     ]
-    assert len(report["warnings"]) == 3
-    assert report["warnings"][2].startswith(
+    assert len(warnings(report)) == 3
+    assert warnings(report)[2].startswith(
         "ranks 0, 1 and 2 hold the same torch-cpu stream (seed 42, in cpu) at the same position"
     )
 
@@ -51,7 +55,7 @@ def test_accelerate_with_a_seed_for_each_rank_gets_no_warning(cli, written):
     report = cli.json(f"state inspect {written}/accelerate")
     seeds = [row for row in rows(report, "rank", "entry", "seed") if row[1] == "torch_manual_seed"]
     assert seeds == [(str(rank), "torch_manual_seed", str(100 + rank)) for rank in range(3)]
-    assert (len(report["states"]), report["warnings"]) == (9, [])
+    assert (len(report["states"]), warnings(report)) == (9, [])
 
 
 @pytest.mark.parametrize(
@@ -66,8 +70,8 @@ def test_accelerate_with_a_seed_for_each_rank_gets_no_warning(cli, written):
 def test_a_missing_rank_is_named(cli, written, tmp_path, lost, options):
     shutil.copytree(written, tmp_path, dirs_exist_ok=True)
     (tmp_path / lost).unlink()
-    warnings = cli.json(f"state inspect {Path(lost).parent} {options}")["warnings"]
-    assert [it for it in warnings if "missing" in it] == [
+    found = warnings(cli.json(f"state inspect {Path(lost).parent} {options}"))
+    assert [it for it in found if "missing" in it] == [
         f"the file of rank {lost[-5]} is missing: {lost}"
     ]
 
@@ -112,7 +116,7 @@ def test_megatron(cli, tmp_path):
     tracker = "rng_state[{}].rng_tracker_states.model-parallel-rng".format
     assert len(report["states"]) == 30
     assert rows(report, "rank", "entry", "seed", "offset")[-1] == ("1.0.1", tracker(1), "50", "400")
-    missing, shared = report["warnings"]
+    missing, shared = warnings(report)
     assert (
         missing
         == "the file of rank 1.1 is missing: ./iter_0000010/mp_rank_01_001/model_optim_rng.pt"
@@ -139,7 +143,7 @@ def test_paddlenlp(hosted, tmp_path):
         ("1", "[1].cuda[0]", "8"),
         ("1", "[1].cpu", "8"),
     ]
-    [warning] = report["warnings"]
+    [warning] = warnings(report)
     assert warning.startswith("ranks 0 and 2 hold the same paddle stream (seed 7, ")
 
     line = "state import --device cpu --file it/rng_state_3.pth"
@@ -148,6 +152,89 @@ def test_paddlenlp(hosted, tmp_path):
     assert hosted.json(f"{line} --entry [1].cpu")["seed"] == "8"
 
     paddle.save(ranks[:2], str(tmp_path / "it/rng_state_3.pth"))
-    assert hosted.json("state inspect it")["warnings"] == [
+    assert warnings(hosted.json("state inspect it")) == [
         "it/rng_state_3.pth has the states of 2 of 3 ranks"
     ]
+
+
+def save_all(folder, files):
+    for name, value in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(value, folder / name)
+
+
+def test_megatrons_tensor_parallel_ranks_may_share_all_but_their_tracker(cli, tmp_path):
+    sizes = argparse.Namespace(tensor_model_parallel_size=4, pipeline_model_parallel_size=1)
+    save_all(
+        tmp_path,
+        {
+            f"mp_rank_0{rank}/model_optim_rng.pt": {
+                "args": sizes,
+                "rng_state": [megatron_rank(1, cuda_state(50 + rank, 4))],
+            }
+            for rank in range(3)
+        },
+    )
+    [missing] = cli.json("state inspect .")["warnings"]
+    assert missing["kind"] == "missing-rank" and "rank 3" in missing["message"]
+    assert cli.run("state inspect . --strict").returncode == 1
+    (tmp_path / "mp_rank_01/model_optim_rng.pt").write_bytes(b"")
+    cli.assert_fails("state inspect .", "mp_rank_01/model_optim_rng.pt: its 0 bytes")
+
+
+def test_ranks_that_have_drifted_apart_on_one_unseeded_stream_are_found(cli, tmp_path):
+    def after(draws):
+        state = np.random.RandomState(42)
+        state.random_sample(draws)
+        return {"numpy": state.get_state()}
+
+    save_all(
+        tmp_path, {f"rng_{rank}.pt": after(draws) for rank, draws in enumerate([5, 5, 6, 90_000])}
+    )
+    assert warnings(cli.json("state inspect .")) == [
+        "ranks 0, 1, 2 and 3 hold the same numpy-legacy stream (in numpy), and 0 and 1 are at the same position"
+    ]
+
+
+def test_a_healthy_job_gets_no_warning_for_idle_gpus_node_folders_or_a_lora_rank(hosted, tmp_path):
+    idle = cuda_state(67280421310721, 0)
+    save_all(
+        tmp_path,
+        {
+            "node0/rng_state_0.pth": {"cuda": [cuda_state(1, 8), idle, idle]},
+            "node1/rng_state_1.pth": {"cuda": [idle, cuda_state(2, 8), idle]},
+            "lora_rank8/state.pt": {
+                "rng": cuda_state(3, 8),
+                "model.generator.mask": cuda_state(3, 8),
+            },
+        },
+    )
+    report = hosted.json("state inspect node0 node1 lora_rank8 --strict")
+    assert len(report["states"]) == 7
+    hosted.json("node declare cuda=3")
+    assert (
+        "go back to offset 0"
+        in hosted.run("state import --all --file node0/rng_state_0.pth").stderr
+    )
+
+
+def test_what_should_be_a_state_and_is_not_is_named_beside_those_that_are(hosted, tmp_path):
+    good = cuda_state(1, 4)
+    save_all(
+        tmp_path,
+        {
+            "stacked.pt": {"cpu": torch.get_rng_state(), "cuda": torch.stack([good, good])},
+            "short.pt": {
+                "cpu": torch.get_rng_state(),
+                "myRNG": torch.zeros(100, dtype=torch.uint8),
+            },
+            "swapped.pt": {"cuda": {1: good, 0: good}},
+        },
+    )
+    done = hosted.run("state inspect stacked.pt")
+    assert (done.returncode, "torch-cpu" in done.stdout) == (2, True)
+    assert "stacked.pt: cuda: a torch state is a flat tensor" in done.stderr
+    [warning] = warnings(hosted.json("state inspect short.pt"))
+    assert warning.startswith("passed over short.pt: myRNG: it has 100 bytes")
+    hosted.assert_fails("state import --device cuda:0 --file short.pt", "16 bytes, or 816")
+    hosted.assert_fails("state import --all --file swapped.pt", "not one list from 0 on")

@@ -1,6 +1,7 @@
 """What only a GPU can show. Collected with `--gpu`."""
 
 import pytest
+import seedbank
 import torch
 from harness import assert_same_bits
 
@@ -31,3 +32,21 @@ def test_torch_continues_from_an_exported_state(hosted, tmp_path):
     hosted.json("state export --device cuda:0 --file out.pt --format torch-save")
     torch.cuda.set_rng_state(torch.load(tmp_path / "out.pt"))
     assert torch.equal(torch.rand(1000, device="cuda"), expected)
+
+
+def test_scopes_checkpoints_and_reservations_reach_torchs_cuda_generator(run):
+    def dropout(*path):
+        with run.scope(*path):
+            return torch.nn.functional.dropout(torch.ones(9999, device="cuda"))
+
+    assert torch.equal(dropout("a"), dropout("a")) and not torch.equal(dropout("a"), dropout("b"))
+    saved, expected = run.checkpoint("c"), torch.rand(9, device="cuda")
+    run.restore(saved)
+    assert torch.equal(torch.rand(9, device="cuda"), expected)
+
+    reservation = run.default_generator("cuda").reserve(4, alignment=4)
+    with reservation.apply():
+        theirs = torch.rand(999, device="cuda").cpu().numpy()
+    assert_same_bits(reservation.fill("uniform", 999, gpu_model=(4, 256)), theirs)
+    with pytest.raises(seedbank.OverdrawnError), reservation.apply():
+        torch.rand(10**8, device="cuda")

@@ -83,6 +83,7 @@ fn bad_input_leaves_no_file_and_moves_no_generator() {
         ("sample normal --miu 0 --seed 1 --shape 1".into(), 2, "needs --sigma"),
         ("sample laplace --miu 0 --sigma inf --seed 1 --shape 1".into(), 2, "finite"),
         ("sample tomaxint --seed 1 --shape 1 --save-state no/such".into(), 9, "no/such"),
+        ("sample tomaxint --seed 1 --shape 1 --save-state ./kept.npy".into(), 2, "two files"),
         ("sample gaussian --sigma 0 --shape 1".into(), 2, "positive"),
         ("sample gaussian --shape 100000,100000".into(), 2, "limit for one array"),
         ("sample gaussian --pool empty --shape 1".into(), 2, "empty: the pool is empty"),

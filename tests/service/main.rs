@@ -1,10 +1,12 @@
 //! The real binary, driven through the Rust client, raw gRPC and the command line.
 
 mod array_files;
+mod checkpoints;
 mod cli;
 mod compatibility;
 mod crashes;
 mod devices;
+mod diff;
 mod generators;
 mod grpc;
 mod harness;

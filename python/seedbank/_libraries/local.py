@@ -1,3 +1,4 @@
+import ctypes
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -29,9 +30,11 @@ class Local(ABC):
     def decode(self, data: bytes) -> Any: ...
 
     def finish(self, start: Any) -> bytes | None:
-        """Tells where the generator has got to, or None if it is still at `start`.
-
-        The state is about to be replaced, so this may spoil it.
-        """
+        """Tells where the generator has got to, or None if it is still at `start`."""
         end = self.encode(self.get())
         return None if end == self.encode(start) else end
+
+
+def memory_at(address: int, length: int) -> memoryview:
+    """A writable view. Compare it with what the library says is there before writing to it."""
+    return memoryview((ctypes.c_char * length).from_address(address)).cast("B")

@@ -1,4 +1,3 @@
-import ctypes
 import functools
 import json
 import struct
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from .._native import Derived
-from .local import Local
+from .local import Local, memory_at
 
 _ENGINE = struct.Struct("<624Ii")
 _TWIST_FIRST = struct.pack("<i", 624)
@@ -55,27 +54,25 @@ class GlobalTwister(Local):
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
-        self._address = engine.ctypes.state_address
+        self._memory = memory_at(engine.ctypes.state_address, _ENGINE.size)
 
     def has_expected_layout(self) -> bool:
         state = self._engine.state["state"]
-        return self._bytes() == _ENGINE.pack(*state["key"], state["pos"])
+        return bytes(self._memory) == _ENGINE.pack(*state["key"], state["pos"])
 
     def get(self) -> Any:
         # Only a draw shows the cached normal: if there is one, the engine stays where it is.
-        before, normal = self._bytes(), np.random.standard_normal()
-        state = before, (normal if self._bytes() == before else None)
+        before, normal = bytes(self._memory), np.random.standard_normal()
+        state = before, (normal if bytes(self._memory) == before else None)
         self.set(state)
         return state
 
     def set(self, state: Any) -> None:
         engine, cached_normal = state
-        if cached_normal is None:
-            ctypes.memmove(self._address, engine, _ENGINE.size)
-            # This drops the cached normal.
-            set_bit_generator(self._engine)
-        else:
-            set_bit_generator(self._engine)
+        # This drops the cached normal.
+        set_bit_generator(self._engine)
+        self._memory[:] = engine
+        if cached_normal is not None:
             np.random.set_state(self._as_dict(state))
 
     def derive(self, derived: Derived) -> Any:
@@ -94,11 +91,8 @@ class GlobalTwister(Local):
         return _ENGINE.pack(*key, position), (gauss if has_gauss else None)
 
     def finish(self, start: Any) -> bytes | None:
-        engine = self._bytes()
-        return None if engine == start[0] else engine + struct.pack("<?", self.get()[1] is None)
-
-    def _bytes(self) -> bytes:
-        return ctypes.string_at(self._address, _ENGINE.size)
+        engine = bytes(self._memory)
+        return None if engine == start[0] else engine + bytes([self.get()[1] is None])
 
     def _as_dict(self, state: Any) -> dict[str, Any]:
         engine, cached_normal = state

@@ -1,10 +1,11 @@
 import json
 import random
 import struct
+import sys
 from typing import Any
 
 from .._native import Derived
-from .local import Local
+from .local import Local, memory_at
 
 _WORDS = struct.Struct("<625I")
 _TWIST_FIRST = struct.pack("<I", 624)
@@ -13,7 +14,7 @@ _TWIST_FIRST = struct.pack("<I", 624)
 class Random(Local):
     library = "random"
 
-    def __init__(self, generator: random.Random) -> None:
+    def __init__(self, generator: Any) -> None:
         self._generator = generator
 
     def get(self) -> Any:
@@ -32,19 +33,57 @@ class Random(Local):
         version, words, cached_gauss = json.loads(data)
         return version, tuple(words), cached_gauss
 
+
+class GlobalRandom(Random):
+    """The module's own generator, by way of its memory, since each `getstate` makes 625 integers.
+
+    A state is the bytes of its position and its words, and the cached gauss.
+    """
+
+    def __init__(self, generator: Any, memory: memoryview) -> None:
+        super().__init__(generator)
+        self._memory = memory
+
+    def get(self) -> Any:
+        return bytes(self._memory), self._generator.gauss_next
+
+    def set(self, state: Any) -> None:
+        self._memory[:], self._generator.gauss_next = state
+
+    def derive(self, derived: Derived) -> Any:
+        return _TWIST_FIRST + derived.mt19937(), None
+
+    def encode(self, state: Any) -> bytes:
+        position, *words = _WORDS.unpack(state[0])
+        return super().encode((3, [*words, position], state[1]))
+
+    def decode(self, data: bytes) -> Any:
+        checked = random.Random()
+        checked.setstate(super().decode(data))
+        return _engine_bytes(checked), checked.getstate()[2]
+
     def finish(self, start: Any) -> bytes | None:
-        # The next draw says as much as `getstate` would, which makes 625 integers.
-        def next_draw() -> bytes:
-            cached_gauss = getattr(self._generator, "gauss_next", None)
-            return f"{self._generator.getrandbits(64)} {cached_gauss}".encode()
-
-        end = next_draw()
-        self.set(start)
-        return None if end == next_draw() else end
+        engine, cached_gauss = self.get()
+        return None if engine == start[0] else engine + bytes([cached_gauss is None])
 
 
-# The module's functions are the methods of one hidden instance.
-_DEFAULT = Random(random.getstate.__self__)  # type: ignore[attr-defined]
+def _engine_bytes(generator: random.Random) -> bytes:
+    *words, position = generator.getstate()[1]
+    return _WORDS.pack(position, *words)
+
+
+def _default() -> Local:
+    # The module's functions are the methods of one hidden instance.
+    generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
+    fields_fit = object.__basicsize__ + _WORDS.size <= type(generator).__basicsize__
+    if sys.implementation.name == "cpython" and fields_fit:
+        memory = memory_at(id(generator) + object.__basicsize__, _WORDS.size)
+        if memory == _engine_bytes(generator):
+            return GlobalRandom(generator, memory)
+    return Random(generator)
+
+
+_DEFAULT = _default()
 
 
 def defaults(start_cuda: bool) -> list[Local]:

@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long, value_parser = functions())]
     function: Option<Functions>,
     /// Shuffle and tile this pool file instead of drawing
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["function", "chunk_seeds"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["miu", "sigma", "function", "chunk_seeds", "repeat_chunks"])]
     pool: Option<PathBuf>,
     /// Round the values to this type [default: float64]
     #[arg(long, value_parser = number::dtype(&["float32", "float64"]))]

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Array, numpy_seed};
 use crate::cli::output::Report;
 use crate::cli::state_file::StateFile;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::files::Output;
 use crate::formats::SavedState;
 use crate::sample::{Function, RandomState};
@@ -46,11 +46,19 @@ pub async fn execute(function: Function, args: Args) -> Result<Report> {
     };
     let (miu, sigma) = (parameter(args.miu, "miu")?, parameter(args.sigma, "sigma")?);
     let state = Arc::new(Mutex::new(match args.state {
-        Some(file) => StateFile { file, entry: args.entry }.one(SavedState::to_random_state)?,
+        Some(file) => StateFile { file, entry: args.entry }.one(SavedState::to_random_state)?.1,
         None => RandomState::from_seed(args.seed.expect("clap requires a source")),
     }));
     let sample = RandomState::shared_sample(state.clone(), function, miu, sigma, args.array.shape)?;
 
+    let absolute = |path| std::path::absolute(path).ok();
+    ensure!(
+        args.save_state
+            .as_deref()
+            .is_none_or(|it| absolute(it) != absolute(args.array.output.path())),
+        InvalidArgument,
+        "--save-state and --out must be two files"
+    );
     let state_output = args.save_state.as_deref().map(Output::create).transpose()?;
     let fields = json!({ "seed": args.seed.map(|seed| seed.to_string()) });
     let report = args.array.output.write(sample, fields).await?;

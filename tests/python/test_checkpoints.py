@@ -1,0 +1,233 @@
+"""Collective checkpoints and restores, with each member in a process of its own."""
+
+import io
+import pickle
+import random
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+import seedbank
+import torch
+from harness import draws, in_child
+
+
+def as_members(count, work):
+    """What `work(run)` returns or raises in each member, with the warnings that it gave."""
+
+    def member(index):
+        for seed in (torch.manual_seed, paddle.seed, np.random.seed, random.seed):
+            seed(random.SystemRandom().getrandbits(32))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", seedbank.SeedbankWarning)
+            try:
+                outcome = work(seedbank.join("job", 1234, member=index, members=count))
+            except seedbank.SeedbankError as error:
+                outcome = error
+        return outcome, [
+            str(it.message) for it in caught if it.category is seedbank.SeedbankWarning
+        ]
+
+    children = [in_child(lambda index=index: member(index)) for index in range(count)]
+    return tuple(map(list, zip(*(child.result() for child in children))))
+
+
+def register_all(run):
+    private = torch.Generator(), np.random.default_rng(), np.random.RandomState(), random.Random()
+    private[0].seed()
+    for name, generator in zip("abcd", private):
+        run.register(name, generator)
+
+    def draw():
+        first = torch.rand(1, generator=private[0]).item()
+        return (
+            *draws(),
+            first,
+            private[1].integers(99, dtype="u4"),
+            private[2].normal(),
+            private[3].gauss(0, 1),
+        )
+
+    return draw
+
+
+def take(run):
+    draw = register_all(run)
+    draw()
+    return run.checkpoint("step-1"), draw()
+
+
+def test_every_member_gets_its_own_states_back_from_an_emptied_server(run, server):
+    run.set_random_seed_generator("noise", 7).reserve(10)
+    (first, *others), _ = as_members(3, take)
+    assert [checkpoint for checkpoint, _ in others] == [None, None]
+    file = io.BytesIO()
+    torch.save({"rng": first[0]}, file)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["rng"]
+    server.kill()
+    server.start(emptied=True)
+
+    def resume(run):
+        draw = register_all(run)
+        restored = run.restore(saved if run.member < 2 else "step-1")
+        return draw(), restored.resized, run.incarnation
+
+    outcomes, warned = as_members(3, resume)
+    assert [it[:2] for it in outcomes] == [(it[1], False) for it in (first, *others)]
+    assert warned == [[], [], []]
+    after = seedbank.join("job")
+    assert {it[2] for it in outcomes} == {after.incarnation}
+    assert after.get_random_seed_generator("noise").reserve(1).offset == 10
+    assert after.list_snapshots() == ["before-restore-1"]
+
+
+def test_a_process_that_outlived_the_servers_data_may_restore_but_a_stale_one_may_not(run, server):
+    saved, expected = take(run)
+    server.kill()
+    server.start(emptied=True)
+    stale = pickle.loads(pickle.dumps(run))
+    run.restore(saved)
+    assert draws() == expected[:4]
+    with pytest.raises(seedbank.StaleWorkerError):
+        stale.restore(saved)
+
+
+def test_a_resize_is_an_error_unless_the_states_may_be_derived(run):
+    as_members(2, take)
+
+    def resume(run, on_resize="derive"):
+        draw = register_all(run)
+        restored = run.restore("step-1", on_resize=on_resize)
+        assert (restored.resized, restored.saved_members) == (True, 2)
+        return draw()
+
+    refused, _ = as_members(3, lambda run: resume(run, "derive" if run.member else "error"))
+    assert all("states of 2 members, and the job has 3" in str(it) for it in refused)
+    assert run.list_snapshots() == ["step-1"]
+    three, four = as_members(3, resume)[0], as_members(4, resume)[0]
+    assert three == four[:3]
+    assert all(len(set(stream)) > 1 for stream in zip(*four))
+
+
+def test_a_refused_restore_changes_nothing_and_tells_every_member_why(run):
+    as_members(2, take)
+    as_members(2, lambda run: run.checkpoint("bare"))
+
+    def with_extra(run):
+        run.member and run.register("extra", random.Random())
+        run.restore("bare")
+
+    for work, cause in [
+        (
+            lambda run: run.restore(["step-1", "bare"][run.member]),
+            'member 1 brought the label "bare"',
+        ),
+        (lambda run: run.restore("step-1"), 'has "numpy/b" for member 0, which has not registered'),
+        (with_extra, 'member 1 has registered "random/extra", which is missing'),
+    ]:
+        for error in as_members(2, work)[0]:
+            assert isinstance(error, seedbank.CheckpointError) and cause in str(error)
+    assert run.list_snapshots() == ["step-1", "bare"]
+
+
+def test_a_damaged_or_foreign_checkpoint_is_refused(run):
+    saved = run.checkpoint("c")
+    for checkpoint, cause in [
+        (saved | {"snapshot": saved["snapshot"].replace('"1234"', '"1235"')}, "altered"),
+        (saved | {"format_version": 2}, "newer format"),
+        (None, "gave member 0"),
+        ({"rng": saved}, "gave member 0"),
+        ("absent", "no snapshot"),
+    ]:
+        with pytest.raises(seedbank.SeedbankError, match=cause):
+            run.restore(checkpoint)
+    with pytest.raises(seedbank.ScopeError), run.scope("s"):
+        run.checkpoint("inside")
+
+
+def test_a_deadline_names_the_missing_and_leaves_no_snapshot(run):
+    with pytest.raises(seedbank.MembersMissingError, match="members 0, 1, 3-5 of 6 did not arrive"):
+        seedbank.join("job", member=2, members=6).checkpoint("c", timeout=0.05)
+    assert run.list_snapshots() == []
+
+
+def test_members_that_share_a_distinct_stream_are_reported(run):
+    def work(run):
+        torch.manual_seed(run.member // 2)
+        np.random.seed(0)
+        run.register("loader", random.Random(run.member % 2), distinct=True)
+        return run.checkpoint("c", distinct=["torch"])
+
+    _, warned = as_members(3, work)
+    message = "members {} hold the same state for {!r}, which should be distinct".format
+    loader, default = message([0, 2], "random/loader"), message([0, 1], "torch")
+    assert warned == [[loader, default], [default], [loader]]
+
+
+def test_the_last_few_are_kept_and_a_label_from_before_a_restore_is_replaced(run):
+    run.create_snapshot("by hand")
+    for step in range(8, 13):
+        run.checkpoint(f"step-{step}")
+    assert run.list_snapshots() == ["by hand", "step-10", "step-11", "step-12"]
+    with pytest.raises(seedbank.AlreadyExistsError):
+        run.checkpoint("step-12")
+    run.restore("step-10")
+    run.checkpoint("step-11", keep=2)
+    assert run.list_snapshots() == ["by hand", "step-12", "before-restore-1", "step-11"]
+
+
+def test_other_hardware_and_versions_are_named(run, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(np, "__version__", "1.26.4")
+        elsewhere.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "SVE256")
+        saved = run.checkpoint("c")
+    with pytest.warns(seedbank.SeedbankWarning) as caught:
+        differences = run.restore(saved).differences
+    assert [it.partition(",")[0] for it in differences] == [
+        "numpy was 1.26.4",
+        "torch.cpu was SVE256",
+    ]
+    assert len(caught) == 2
+
+
+def test_the_paddle_tracker_draws_as_fleets_does(run):
+    from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
+
+    def story(tracker):
+        paddle.seed(1)
+        tracker.add("model_parallel_rng", 5)
+        drawn = []
+        for _ in range(2):
+            saved = tracker.get_states_tracker()
+            with tracker.rng_state():
+                drawn.append(paddle.rand([1]).item())
+            drawn.append(paddle.rand([1]).item())
+        tracker.set_states_tracker(saved)
+        with tracker.rng_state():
+            return [*drawn, paddle.rand([1]).item()]
+
+    assert story(run.paddle_tracker()) == in_child(lambda: story(RNGStatesTracker())).result()
+
+
+def test_a_trackers_states_travel_with_the_checkpoint(run):
+    def draw(run):
+        with run.torch_tracker().fork():
+            return torch.rand(1).item()
+
+    def first_life(run):
+        run.torch_tracker().add("model-parallel-rng", 2718 + run.member, distinct=True)
+        with pytest.raises(ValueError, match="already exists"):
+            run.torch_tracker().add("other", 2718 + run.member)
+        first = draw(run)
+        run.checkpoint("c")
+        return first, draw(run)
+
+    expected = [
+        tuple(torch.rand(2, generator=torch.Generator().manual_seed(2718 + it)).tolist())
+        for it in range(2)
+    ]
+    assert as_members(2, first_life) == (expected, [[], []])
+    assert as_members(2, lambda run: run.restore("c") and draw(run))[0] == [
+        it[1] for it in expected
+    ]
