@@ -53,7 +53,9 @@ class Dataset(Generic[T_co]):
             index = key = key + len(self)
         path, imported = _native.Path([self._name, self.epoch, key]), _libraries.imported()
         # A worker must not start CUDA, nor need the server. So these scopes are not audited.
-        _swaps.push(path, _scope.states_for(self._root_seed.value, path, start_cuda=False))
+        _swaps.push(
+            path, _scope.states_for(self._root_seed.value, path, imported, start_cuda=False)
+        )
         try:
             sample = self.dataset[index]
         finally:

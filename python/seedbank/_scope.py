@@ -18,9 +18,14 @@ def derive(root_seed: int, purpose: str, *path: str | int) -> _native.Derived:
     return _native.Path(path).derive(_arguments.seed(root_seed), purpose)
 
 
-def states_for(root_seed: int, path: _native.Path, start_cuda: bool) -> _swaps.States:
-    defaults = _libraries.defaults(start_cuda)
-    return [(it, it.derive(path.derive(root_seed, f"scope/{it.library}"))) for it in defaults]
+def states_for(
+    root_seed: int, path: _native.Path, libraries: list[str], start_cuda: bool
+) -> _swaps.States:
+    return [
+        (local, local.derive(path.derive(root_seed, "scope/" + local.library)))
+        for library in libraries
+        for local in _libraries.of(library).defaults(start_cuda)
+    ]
 
 
 def warn_of_imports(path: _native.Path, before: list[str]) -> None:
@@ -40,9 +45,10 @@ class Scope:
 
     def __enter__(self) -> None:
         self._run._server.check()
-        starts = states_for(self._run.root_seed, self._path, start_cuda=True)
+        imported = _libraries.imported()
+        starts = states_for(self._run.root_seed, self._path, imported, start_cuda=True)
         _swaps.push(self, starts)
-        self._entries.append((starts, _libraries.imported()))
+        self._entries.append((starts, imported))
 
     def __exit__(
         self,

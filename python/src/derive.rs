@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyString};
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyString};
 use seedbank::ScopePath;
 use seedbank::rng::{Derivation, PathElement};
 
@@ -74,4 +74,15 @@ impl Derived {
     fn mt19937_64(&self) -> String {
         self.0.mt19937_64().to_string()
     }
+}
+
+/// The 5056 bytes of a torch CPU generator with this engine, and no cached normals.
+#[pyfunction]
+pub fn torch_cpu_state<'py>(py: Python<'py>, derived: &Derived) -> Bound<'py, PyByteArray> {
+    let mut fields = [0_u64; 5056 / 8];
+    // The seed; one word left, so that the next draw twists, and seeded; the next index.
+    fields[..3].copy_from_slice(&[derived.0.seed(), 1 | 1 << 32, 0]);
+    let engine = derived.0.mt19937();
+    fields[3..].iter_mut().zip(engine.words()).for_each(|(field, &word)| *field = word.into());
+    PyByteArray::new(py, bytemuck::cast_slice(&fields))
 }

@@ -38,7 +38,7 @@ fn current_gpu(py: Python<'_>) -> Result<Option<i64>> {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::derive::{Derived, Path};
+    use super::derive::{Derived, Path, torch_cpu_state};
     #[pymodule_export]
     use super::run::Run;
     #[pymodule_export]

@@ -1,15 +1,11 @@
+import functools
 import struct
 from typing import Any
 
-import numpy as np
 import torch
 
-from .._native import Derived
+from .._native import Derived, torch_cpu_state
 from .local import Local
-
-# The seed; one word left, so that the next draw twists; seeded; the next index.
-_CPU_HEAD = struct.Struct("<QiiQ")
-_NO_CACHED_NORMALS = bytes(40)
 
 
 def tensor(data: bytes) -> Any:
@@ -33,22 +29,27 @@ class Torch(Local):
     def derive(self, derived: Derived) -> Any:
         if self.gpu is not None:
             return tensor(struct.pack("<QQ", derived.seed, derived.philox_offset))
-        words = np.frombuffer(derived.mt19937(), "<u4").astype("<u8").tobytes()
-        return tensor(_CPU_HEAD.pack(derived.seed, 1, 1, 0) + words + _NO_CACHED_NORMALS)
+        return torch.frombuffer(torch_cpu_state(derived), dtype=torch.uint8)
 
     def encode(self, state: Any) -> bytes:
         return bytes(state.numpy().tobytes())
+
+    def finish(self, start: Any) -> bytes | None:
+        end = self.encode(self.get())
+        # A CPU state that has drawn has moved its index off 0, which spares encoding the start.
+        return end if any(end[16:18]) or end != self.encode(start) else None
 
     def decode(self, data: bytes) -> Any:
         return tensor(data)
 
 
 _CPU = Torch(torch.default_generator)
+_has_cuda = functools.cache(torch.cuda.is_available)
 
 
 def defaults(start_cuda: bool) -> list[Local]:
     # A forked child of a process that used CUDA cannot start it, and will not draw from it.
-    if start_cuda and torch.cuda.is_available() and not torch.cuda._is_in_bad_fork():
+    if start_cuda and _has_cuda() and not torch.cuda._is_in_bad_fork():
         torch.cuda.init()
     if not torch.cuda.is_initialized():
         return [_CPU]
