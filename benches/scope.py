@@ -12,8 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import seedbank
 import torch
+
+import seedbank
 
 TRAIN = Path(__file__).parents[1] / "examples/train.py"
 SLOTS = 12
@@ -46,7 +47,7 @@ def measure(endpoint: str, folder: str) -> None:
 
     launcher = {"SEEDBANK_ENDPOINT": endpoint, "RANK": "0", "WORLD_SIZE": "1"}
     options = [
-        "--run",
+        "--name",
         "steps",
         "--checkpoint",
         "model.pt",

@@ -53,7 +53,7 @@ class Cluster:
 
     def launch(self, run: str, workers: int, *options: str) -> list[Process]:
         self.jobs += 1
-        command = [sys.executable, str(TRAIN), "--run", run, "--checkpoint", f"{run}.pt", *options]
+        command = [sys.executable, str(TRAIN), "--name", run, "--checkpoint", f"{run}.pt", *options]
         command += ["--init-method", f"file://{self.folder}/job-{self.jobs}"]
         launcher = {"WORLD_SIZE": str(workers), "GLOO_SOCKET_IFNAME": "lo"}
         return [self.start(command, RANK=str(rank), **launcher) for rank in range(workers)]

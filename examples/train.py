@@ -1,6 +1,6 @@
 """Trains a small model whose weights do not depend on the number of workers, or on a crash.
 
-    torchrun --standalone --nproc-per-node 4 examples/train.py --run exp42 --checkpoint model.pt
+    torchrun --standalone --nproc-per-node 4 examples/train.py --name exp42 --checkpoint model.pt
 
 If the checkpoint exists, the job resumes from it. `survive_a_crash.py` puts it through that.
 """
@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import seedbank
 import torch
 import torch.distributed as dist
+
+import seedbank
 
 SLOTS = 12
 """Microbatches in a step. Randomness belongs to a slot, whichever rank happens to compute it."""
@@ -51,7 +52,7 @@ class Job:
         self.options = options
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.slots = range(self.rank, SLOTS, self.ranks)
-        self.run = None if options.plain else seedbank.join(options.run, seed=SEED)
+        self.run = None if options.plain else seedbank.join(options.name, seed=SEED)
         self.data: Any = self.run.dataset(Images()) if self.run else Images()
         if options.plain:
             torch.manual_seed(SEED + self.rank)
@@ -149,7 +150,7 @@ class Job:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--run", required=True)
+    parser.add_argument("--name", required=True, help="the run's name")
     parser.add_argument("--checkpoint", type=Path, required=True)
     parser.add_argument("--num-workers", type=int, default=0, help="data loader processes")
     parser.add_argument("--plain", action="store_true", help="only seed + rank, without seedbank")

@@ -99,13 +99,19 @@ def restore(
     saved, resized = done["states"], done["saved_members"] != run.members
     streams = _streams(run, expecting=saved)
     path = _native.Path([done["label"] or "", run.member])
+    refusals = []
     for name, stream in streams.items():
         if resized:
             stream.set(stream.local.derive(path.derive(run.root_seed, f"resize/{name}")))
         elif name in saved:
-            _put_back(name, stream, saved[name])
+            try:
+                stream.set(stream.local.decode(saved[name]))
+            except (ValueError, TypeError, KeyError, RuntimeError) as cause:
+                refusals.append(f"{name}: {cause}")
         else:
             differences.append(f"{name} was not in use at the checkpoint, and is left as it is")
+    if refusals:
+        raise CheckpointError(f"all is restored but these, which refuse their states: {refusals}")
     differences += [f"{name} was in use, and is not here" for name in saved if name not in streams]
     now = _environment()
     for name, then in done["environment"].items():
@@ -116,14 +122,6 @@ def restore(
     return Restored(
         done["label"], done["saved_members"], resized, tuple(differences), done["undo_label"]
     )
-
-
-def _put_back(name: str, stream: _Stream, data: bytes) -> None:
-    try:
-        stream.set(stream.local.decode(data))
-    except (ValueError, TypeError, KeyError, RuntimeError) as cause:
-        message = f"the run has been restored, but {name!r} refuses its state: {cause}"
-        raise CheckpointError(message) from cause
 
 
 def _snapshot_in(checkpoint: Any) -> bytes:
@@ -153,7 +151,7 @@ def _streams(run: Run, expecting: Iterable[str] = ()) -> dict[str, _Stream]:
 
 def _registered(run: Run) -> dict[str, _Stream]:
     return {
-        f"{local.library}/{name}": _Stream(local, local.get, local.set, is_distinct)
+        f"{local.library}{local.variant}/{name}": _Stream(local, local.get, local.set, is_distinct)
         for name, (local, is_distinct) in run._registered.items()
     }
 

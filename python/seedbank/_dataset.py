@@ -1,11 +1,14 @@
 """Datasets whose draws depend on the epoch and the index, and not on who loads a sample."""
 
 import operator
+import os
+import threading
 from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 from . import _arguments, _libraries, _native, _scope, _swaps
 from ._shared import SharedNumber
+from .errors import ScopeError
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -32,6 +35,7 @@ class Dataset(Generic[T_co]):
         self._name = name
         self._root_seed = root_seed
         self._epoch = SharedNumber(0)
+        self._trainer = os.getpid(), threading.get_ident()
 
     @property
     def epoch(self) -> int:
@@ -40,6 +44,7 @@ class Dataset(Generic[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Call it before iterating over the loader. It reaches persistent workers too."""
         self._epoch.value = _arguments.integer("epoch", epoch)
+        self._trainer = os.getpid(), threading.get_ident()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -48,6 +53,8 @@ class Dataset(Generic[T_co]):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int | str) -> T_co:
+        if self._trainer[1] != threading.get_ident() and self._trainer[0] == os.getpid():
+            _refuse_background_thread()
         key = index if isinstance(index, str) else operator.index(index)
         if isinstance(key, int) and key < 0 <= key + len(self):
             index = key = key + len(self)
@@ -62,3 +69,14 @@ class Dataset(Generic[T_co]):
             _swaps.pop(path)
         _scope.warn_of_imports(path, imported)
         return sample
+
+
+def _refuse_background_thread() -> None:
+    # Paddle's loader would otherwise wait for ever for a thread that has raised.
+    loader = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
+    getattr(loader, "_exit_thread_unexpectedly", lambda: None)()
+    raise ScopeError(
+        "a sample cannot be loaded on a background thread, as Paddle's DataLoader does with "
+        "num_workers=0, since it would share the default generators with the training loop; use "
+        "num_workers=1 or more, or call set_epoch on the thread that loads"
+    )

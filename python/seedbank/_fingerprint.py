@@ -12,7 +12,7 @@ _LONGEST_LITERAL = 64
 
 def fingerprint(value: Any) -> str:
     """A single number stands for itself, so that a diff shows how far apart two runs are."""
-    if library_of(value) in ("torch", "paddle", "numpy"):
+    if library_of(value) in ("torch", "paddle", "numpy") and hasattr(value, "shape"):
         if math.prod(value.shape) != 1:
             return f"{tuple(value.shape)} {_digest(_array_bytes(value))}"
         value = value.item()

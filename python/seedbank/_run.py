@@ -6,6 +6,7 @@ import contextlib
 import multiprocessing.util
 import os
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -97,7 +98,7 @@ class Run:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_server", "_registered", "_trackers", "_at_exit")
+        own = ("_server", "_registered", "_trackers", "_datasets", "_at_exit")
         shared = {name: value for name, value in vars(self).items() if name not in own}
         return shared | {"incarnation": self.incarnation}
 
@@ -115,17 +116,22 @@ class Run:
         """The token that each restore replaces."""
         return self._server.incarnation
 
-    def scope(self, *path: str | int) -> Scope:
+    def scope(self, *path: str | int, audit: bool = True) -> Scope:
         """Within the block, the default generators follow from the root seed and `path` alone.
 
         That covers torch, Paddle, NumPy and `random`, whichever are imported. A path is absolute,
         and entering it again repeats its draws. A scope never waits on the network.
         """
-        return Scope(self, path)
+        return Scope(self, path, audit and self._audits)
 
     def dataset(self, dataset: Indexed[T_co], name: str = "dataset") -> Dataset[T_co]:
         """Keys each sample's draws by epoch and index. Give each dataset of a run its own name."""
-        return Dataset(dataset, name, self._root_seed)
+        other = self._datasets.get(name)
+        if other is not None and other.dataset is not dataset:
+            message = f"two datasets are named {name!r}, so they get the same draws; give a name="
+            warnings.warn(message, SeedbankWarning, stacklevel=2)
+        keyed = self._datasets[name] = Dataset(dataset, name, self._root_seed)
+        return keyed
 
     def register(self, name: str, generator: Any, *, distinct: bool = False) -> None:
         """Adds a private generator of torch, Paddle, NumPy or `random` to every checkpoint.
@@ -137,12 +143,12 @@ class Run:
         self._registered[name] = (_libraries.adapt(generator), distinct)
 
     def torch_tracker(self) -> RngStatesTracker:
-        """This run's stand-in for Megatron's `get_cuda_rng_tracker()`."""
-        return self._tracker("torch")
+        """This run's tracker for torch. It takes the place of Megatron's, if that is installed."""
+        return self._tracker("torch")._install()
 
     def paddle_tracker(self) -> RngStatesTracker:
-        """This run's stand-in for Paddle fleet's `get_rng_state_tracker()`."""
-        return self._tracker("paddle")
+        """This run's tracker for Paddle. It takes the place of fleet's."""
+        return self._tracker("paddle")._install()
 
     def checkpoint(
         self,
@@ -190,8 +196,8 @@ class Run:
 
         That also happens when the process exits. The run can still be used afterwards.
         """
-        if self._at_exit:
-            self._at_exit.cancel()
+        if at_exit := self._at_exit.pop(os.getpid(), None):
+            at_exit.cancel()
         _part(self._server)
 
     def set_random_seed_generator(
@@ -258,7 +264,10 @@ class Run:
         self._server = _native.Run(*self._connection, incarnation)
         self._registered: dict[str, tuple[_libraries.Local, bool]] = {}
         self._trackers: dict[str, RngStatesTracker] = {}
-        self._at_exit: multiprocessing.util.Finalize[None] | None = None
+        self._datasets: weakref.WeakValueDictionary[str, Dataset[Any]] = (
+            weakref.WeakValueDictionary()
+        )
+        self._at_exit: dict[int, multiprocessing.util.Finalize[None]] = {}
 
     def _set_root_seed(self, root_seed: int) -> None:
         self._root_seed.value = root_seed
@@ -267,10 +276,9 @@ class Run:
         return self._trackers.setdefault(library, RngStatesTracker(library))
 
     def _record(self, path: _native.Path, source: str, text: str) -> None:
-        # Unlike atexit, this also runs when a child of multiprocessing ends. Such a child starts
-        # without its parent's, and so adds its own here.
-        if not (self._at_exit and self._at_exit.still_active()):
-            self._at_exit = multiprocessing.util.Finalize(
+        if (pid := os.getpid()) not in self._at_exit:
+            # Unlike atexit, this also runs when a child of multiprocessing ends.
+            self._at_exit[pid] = multiprocessing.util.Finalize(
                 None, _part, (self._server,), exitpriority=0
             )
         self._server.record(path, source, text)

@@ -38,8 +38,9 @@ def warn_of_imports(path: _native.Path, before: list[str]) -> None:
 class Scope:
     """What `Run.scope` returns, for `with`. It can be entered again, and repeats its draws."""
 
-    def __init__(self, run: Run, path: tuple[str | int, ...]) -> None:
+    def __init__(self, run: Run, path: tuple[str | int, ...], audit: bool) -> None:
         self._run = run
+        self._audits = audit
         self._path = _native.Path(path)
         self._entries: list[tuple[_swaps.States, list[str]]] = []
 
@@ -58,7 +59,7 @@ class Scope:
     ) -> None:
         starts, imported = self._entries.pop()
         # Activation recompute stops early by raising, and where it got to then means nothing.
-        is_audited = kind is None and self._run._audits
+        is_audited = kind is None and self._audits
         try:
             ends = [(it.library, it.finish(start)) for it, start in starts] if is_audited else []
         finally:

@@ -81,5 +81,15 @@ class RngStatesTracker:
     get_states_tracker = get_states
     set_states_tracker = set_states
 
+    def _install(self) -> "RngStatesTracker":
+        """The library's layers draw from its one tracker, and its recompute rewinds only that."""
+        replaced = _libraries.of(self._library).install_tracker(self)
+        if replaced is not None and not isinstance(replaced, RngStatesTracker):
+            states = (
+                replaced.get_states_tracker if self._library == "paddle" else replaced.get_states
+            )
+            self.set_states(states() | self.get_states())
+        return self
+
     def _local(self) -> Any:
         return _libraries.of(self._library).defaults(True)[-1]

@@ -36,6 +36,7 @@ impl Run<'_, '_> {
             }
             fingerprints.sort_unstable();
             fingerprints.dedup();
+            summary.incomplete |= fingerprints.len() > KEPT_FINGERPRINTS;
             fingerprints.truncate(KEPT_FINGERPRINTS);
             self.txn.put(&path, &Audit { incarnation, fingerprints });
         }

@@ -76,7 +76,8 @@ impl Run<'_, '_> {
         ensure!(
             existing.is_none_or(|it| it.incarnation != incarnation),
             AlreadyExists,
-            "run {:?} already has a snapshot {label:?}, and has not been restored since",
+            "run {:?} already has a snapshot {label:?}, and has not been restored since; resume from it, \
+             or to start again delete the run or use another name",
             self.name
         );
         Ok(())
@@ -108,6 +109,7 @@ impl Run<'_, '_> {
                  (on_resize=\"derive\")",
                 claims.len()
             );
+            check_registered_across_resize(&saved, &claims)?;
             outlines(saved, claims.len())
         };
         let root_seed = snapshot.root_seed();
@@ -182,6 +184,28 @@ fn check_registered(saved: &[Attachment], claims: &[Claim]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A generator may move to another member, or belong to one that comes or goes. So this refuses
+/// only one that no old member had, and one that all had and none has now.
+fn check_registered_across_resize(saved: &[Attachment], claims: &[Claim]) -> Result<()> {
+    let known: BTreeSet<_> = saved.iter().flat_map(|it| it.states.keys()).collect();
+    let mut asked = claims.iter().take(saved.len()).flat_map(|it| &it.registered);
+    if let Some(name) = asked.find(|name| !known.contains(name)) {
+        return Err(error!(
+            CheckpointMismatch,
+            "{name:?} is registered, and missing from the checkpoint"
+        ));
+    }
+    let had_it = |old: &Attachment, name| old.states.get(name).is_some_and(|it| it.registered);
+    let mut common = known.into_iter().filter(|&name| saved.iter().all(|old| had_it(old, name)));
+    match common.find(|&name| claims.iter().all(|it| !it.registered.contains(name))) {
+        Some(name) => Err(error!(
+            CheckpointMismatch,
+            "the checkpoint has {name:?}, which no member has registered"
+        )),
+        None => Ok(()),
+    }
 }
 
 /// `count` attachments with names and environments but no data, which belongs to nobody now.

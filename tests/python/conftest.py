@@ -5,8 +5,9 @@ from pathlib import Path
 
 import nvidia
 import pytest
-import seedbank
 from harness import ROOT, Cli, Server
+
+import seedbank
 
 CUDA = Path(next(iter(nvidia.__path__))) / "cu13"
 NATIVE = Path(__file__).parent / "native"

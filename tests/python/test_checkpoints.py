@@ -8,9 +8,10 @@ import warnings
 import numpy as np
 import paddle
 import pytest
-import seedbank
 import torch
 from harness import draws, in_child
+
+import seedbank
 
 
 def as_members(count, work):
@@ -104,6 +105,8 @@ def test_a_resize_is_an_error_unless_the_states_may_be_derived(run):
 
     refused, _ = as_members(3, lambda run: resume(run, "derive" if run.member else "error"))
     assert all("states of 2 members, and the job has 3" in str(it) for it in refused)
+    forgetful, _ = as_members(3, lambda run: run.restore("step-1", on_resize="derive"))
+    assert "which no member has registered" in str(forgetful[0])
     assert run.list_snapshots() == ["step-1"]
     three, four = as_members(3, resume)[0], as_members(4, resume)[0]
     assert three == four[:3]
@@ -123,12 +126,25 @@ def test_a_refused_restore_changes_nothing_and_tells_every_member_why(run):
             lambda run: run.restore(["step-1", "bare"][run.member]),
             'member 1 brought the label "bare"',
         ),
-        (lambda run: run.restore("step-1"), 'has "numpy/b" for member 0, which has not registered'),
+        (
+            lambda run: run.restore("step-1"),
+            'has "numpy.PCG64/b" for member 0, which has not registered',
+        ),
         (with_extra, 'member 1 has registered "random/extra", which is missing'),
     ]:
         for error in as_members(2, work)[0]:
             assert isinstance(error, seedbank.CheckpointError) and cause in str(error)
     assert run.list_snapshots() == ["step-1", "bare"]
+
+
+def test_a_numpy_generator_of_another_kind_is_refused_before_anything_changes(run):
+    run.register("a", np.random.default_rng(1))
+    run.checkpoint("c")
+    other = seedbank.join("job")
+    other.register("a", np.random.RandomState(1))
+    with pytest.raises(seedbank.CheckpointError, match="numpy.RandomState.MT19937/a"):
+        other.restore("c")
+    assert run.list_snapshots() == ["c"]
 
 
 def test_a_damaged_or_foreign_checkpoint_is_refused(run):
@@ -208,6 +224,23 @@ def test_the_paddle_tracker_draws_as_fleets_does(run):
             return [*drawn, paddle.rand([1]).item()]
 
     assert story(run.paddle_tracker()) == in_child(lambda: story(RNGStatesTracker())).result()
+
+
+def test_fleets_recompute_rewinds_our_tracker(run):
+    from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+    from paddle.distributed.fleet.utils import recompute
+
+    def layer(x):
+        with get_rng_state_tracker().rng_state():
+            return paddle.nn.functional.dropout(x * x, 0.5)
+
+    run.paddle_tracker().add("model_parallel_rng", 5)
+    assert get_rng_state_tracker() is run.paddle_tracker()
+    x = paddle.ones([99])
+    x.stop_gradient = False
+    y = recompute(layer, x)
+    y.sum().backward()
+    assert x.grad.tolist() == (2 * y).tolist()
 
 
 def test_a_trackers_states_travel_with_the_checkpoint(run):

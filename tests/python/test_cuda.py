@@ -5,8 +5,9 @@ import struct
 
 import paddle
 import pytest
-import seedbank
 import torch
+
+import seedbank
 from seedbank import GeneratorState, Reservation
 
 

@@ -1,9 +1,10 @@
 """What only a GPU can show. Collected with `--gpu`."""
 
 import pytest
-import seedbank
 import torch
 from harness import assert_same_bits
+
+import seedbank
 
 DRAWS = [
     ("uniform", torch.rand, torch.float32),

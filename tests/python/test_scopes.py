@@ -8,14 +8,16 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
 import pytest
-import seedbank
 import torch
 from harness import PATIENCE, ROOT, draws, in_child
 from torch.utils.checkpoint import checkpoint
+
+import seedbank
 
 
 def in_scope(run, *path):
@@ -126,6 +128,13 @@ def test_scopes_that_overlap_are_an_error_from_which_the_process_recovers(run):
         first.__exit__(None, None, None)
     second.__exit__(None, None, None)
     assert random.getstate() == before
+
+
+def test_a_scope_is_refused_while_another_thread_has_one_open(run):
+    with ThreadPoolExecutor(1) as thread:
+        with run.scope("a"), pytest.raises(seedbank.ScopeError, match="another thread"):
+            thread.submit(in_scope, run, "b").result()
+        assert thread.submit(in_scope, run, "b").result() == in_scope(run, "b")
 
 
 def test_a_library_that_is_first_imported_inside_a_scope_is_reported(run):
@@ -245,10 +254,22 @@ def test_a_dataset_is_keyed_by_epoch_and_index_whoever_loads_it(run, start, pers
     assert_keyed(7)
 
 
-def test_a_dataset_serves_paddles_loader_and_a_copy_has_its_own_epoch(run):
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_paddles_loader_needs_workers_since_without_them_it_loads_on_a_thread(run):
+    data, loaded = run.dataset(Noise()), []
+    for step, batch in enumerate(paddle.io.DataLoader(data, batch_size=4, num_workers=2)):
+        loaded += batch.tolist()
+        draws(), in_scope(run, "s", step)
+    assert loaded == [it.tolist() for it in data]
+    with pytest.raises(SystemError, match="data reader raises"):
+        list(paddle.io.DataLoader(data, batch_size=4))
+
+
+def test_what_would_share_or_lack_keys_is_reported(run):
     data = run.dataset(Noise())
     copy.deepcopy(data).set_epoch(5)
-    loaded = [batch.numpy() for batch in paddle.io.DataLoader(data, batch_size=4)]
-    assert (data.epoch, np.concatenate(loaded).tolist()) == (0, [it.tolist() for it in data])
+    assert data.epoch == 0
+    with pytest.warns(seedbank.SeedbankWarning, match="two datasets"):
+        run.dataset(Noise())
     with pytest.raises(TypeError, match="iterable"):
-        run.dataset(torch.utils.data.ChainDataset([]))
+        run.dataset(torch.utils.data.ChainDataset([]), "chain")

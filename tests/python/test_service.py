@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
-import seedbank
 import torch
 from harness import PATIENCE, assert_same_bits, in_child
+
+import seedbank
 from seedbank import GeneratorState, sample
 
 

@@ -10,6 +10,8 @@ class Local(ABC):
 
     library: str
     """It is part of what states are derived from and stored under, so it never changes."""
+    variant = ""
+    """Tells apart the generators of one library that cannot take each other's states."""
     gpu: int | None = None
 
     @abstractmethod

@@ -21,6 +21,7 @@ class Numpy(Local):
     def __init__(self, holder: Any) -> None:
         self._holder = holder
         self._is_legacy = not isinstance(holder, np.random.BitGenerator)
+        self.variant = ".RandomState" * self._is_legacy + "." + self.get()["bit_generator"]
 
     def get(self) -> Any:
         return self._holder.get_state(legacy=False) if self._is_legacy else self._holder.state

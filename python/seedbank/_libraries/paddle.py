@@ -1,3 +1,4 @@
+import importlib
 from typing import Any
 
 import paddle
@@ -69,3 +70,9 @@ def environment() -> dict[str, str]:
         gpu = paddle.device.cuda.get_device_properties()
         facts["paddle.gpu"] = f"{gpu.name} with {gpu.multi_processor_count} multiprocessors"
     return facts
+
+
+def install_tracker(tracker: Any) -> Any:
+    fleet: Any = importlib.import_module("paddle.distributed.fleet.layers.mpu.random")
+    replaced, fleet.RNG_STATE_TRACKER = fleet.RNG_STATE_TRACKER, tracker
+    return replaced

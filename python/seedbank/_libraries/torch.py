@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import struct
 from typing import Any
 
@@ -48,12 +49,16 @@ _has_cuda = functools.cache(torch.cuda.is_available)
 
 
 def defaults(start_cuda: bool) -> list[Local]:
-    # A forked child of a process that used CUDA cannot start it, and will not draw from it.
-    if start_cuda and _has_cuda() and not torch.cuda._is_in_bad_fork():
+    if start_cuda and _has_cuda() and not torch.cuda.is_initialized() and _may_start_cuda():
         torch.cuda.init()
     if not torch.cuda.is_initialized():
         return [_CPU]
     return [_CPU, Torch(torch.cuda.default_generators[torch.cuda.current_device()])]
+
+
+def _may_start_cuda() -> bool:
+    """The child of a process that used CUDA cannot start it, and a loader's worker should not."""
+    return not torch.cuda._is_in_bad_fork() and torch.utils.data.get_worker_info() is None
 
 
 def adapt(generator: Any) -> Local | None:
@@ -68,3 +73,12 @@ def environment() -> dict[str, str]:
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
         facts["torch.cuda"] = f"{gpu.name} with {gpu.multi_processor_count} multiprocessors"
     return facts
+
+
+def install_tracker(tracker: Any) -> Any:
+    if not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.core"):
+        return None
+    megatron: Any = importlib.import_module("megatron.core.tensor_parallel.random")
+    replaced = megatron._CUDA_RNG_STATE_TRACKER
+    megatron._CUDA_RNG_STATE_TRACKER, megatron._CUDA_RNG_STATE_TRACKER_INITIALIZED = tracker, True
+    return replaced

@@ -45,6 +45,22 @@ proptest! {
 }
 
 #[test]
+fn a_fingerprint_that_has_to_be_dropped_marks_the_audit() {
+    let mut world = World::default();
+    let add = |fingerprint| {
+        world.on_run(|run| {
+            run.join(None).unwrap();
+            run.record_audit(vec![record(&["loss".into()], fingerprint)], false, 9).unwrap();
+            listed(run).1
+        })
+    };
+    assert_eq!(
+        ["1", "2", "2", "3", "4", "nan"].map(add),
+        [false, false, false, false, false, true]
+    );
+}
+
+#[test]
 fn past_the_limit_the_earliest_steps_go_and_the_audit_says_so() {
     let mut world = World::default();
     let at = |step: i32| record(&["s".into(), step.into()], "x");
