@@ -143,7 +143,7 @@ class Run:
         self._registered[name] = (_libraries.adapt(generator), distinct)
 
     def torch_tracker(self) -> RngStatesTracker:
-        """This run's tracker for torch. It takes the place of Megatron's, if that is installed."""
+        """This run's tracker for torch. It takes the place of Megatron's, if that is imported."""
         return self._tracker("torch")._install()
 
     def paddle_tracker(self) -> RngStatesTracker:

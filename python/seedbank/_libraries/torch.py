@@ -1,6 +1,6 @@
 import functools
-import importlib.util
 import struct
+import sys
 from typing import Any
 
 import torch
@@ -76,9 +76,9 @@ def environment() -> dict[str, str]:
 
 
 def install_tracker(tracker: Any) -> Any:
-    if not importlib.util.find_spec("megatron") or not importlib.util.find_spec("megatron.core"):
+    megatron: Any = sys.modules.get("megatron.core.tensor_parallel.random")
+    if megatron is None:
         return None
-    megatron: Any = importlib.import_module("megatron.core.tensor_parallel.random")
     replaced = megatron._CUDA_RNG_STATE_TRACKER
     megatron._CUDA_RNG_STATE_TRACKER, megatron._CUDA_RNG_STATE_TRACKER_INITIALIZED = tracker, True
     return replaced
