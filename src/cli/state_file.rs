@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::output::to_stderr;
 use crate::error::{Error, Result, ensure, error};
+use crate::files::find_states;
 use crate::formats::{Kind, SavedState};
 use crate::model::{DeviceState, GeneratorId, GeneratorState};
 use crate::text::abridge;
@@ -73,7 +74,9 @@ impl StateFile {
         &self,
         convert: impl Fn(&SavedState) -> Result<T>,
     ) -> Result<Vec<(SavedState, T)>> {
-        let all = SavedState::load(&self.file)?;
+        let found = find_states(&self.file)?;
+        found.doubtful.iter().for_each(|cause| self.warn(format_args!("passed over {cause}")));
+        let all = found.states().map_err(|cause| cause.within(self.file.display()))?;
         let (usable, refusals): (Vec<_>, Vec<_>) = (all.iter().filter(|it| self.selects(it)))
             .map(|state| convert(state).map(|converted| (state.clone(), converted)))
             .partition_result();

@@ -29,9 +29,10 @@ impl Found {
         Self { otherwise: why.into(), ..Self::default() }
     }
 
-    /// One or more, from a file with nothing wrong in it.
+    /// One or more, from a file with no state that is surely damaged.
     pub fn states(self) -> Result<Vec<SavedState>> {
-        match self.unreadable.into_iter().chain(self.doubtful).next() {
+        let doubtful = self.doubtful.into_iter().filter(|_| self.states.is_empty());
+        match self.unreadable.into_iter().chain(doubtful).next() {
             Some(cause) => Err(cause),
             None if self.states.is_empty() => Err(error!(InvalidArgument, "{}", self.otherwise)),
             None => Ok(self.states),

@@ -73,10 +73,17 @@ impl<'a> Search<'a> {
         );
         let found_before = self.found.states.len();
         match self.recognize(node) {
-            Some(contents) => self.record(contents)?,
+            Some(Ok(contents)) => self.record(contents),
+            Some(Err(cause)) => self.found.unreadable.push(self.placed(cause)),
             None => self.visit_children(node, depth + 1)?,
         }
-        if self.found.states.len() > found_before {
+        let Found { states, unreadable, doubtful, .. } = &self.found;
+        ensure!(
+            states.len() + unreadable.len() + doubtful.len() <= STATE_FILE_STATES,
+            InvalidArgument,
+            "it holds more than the limit of {STATE_FILE_STATES} states"
+        );
+        if states.len() > found_before {
             self.closed.remove(&id);
         }
         Ok(())
@@ -137,22 +144,12 @@ impl<'a> Search<'a> {
         if entry.is_empty() { cause } else { cause.within(entry) }
     }
 
-    fn record(&mut self, contents: Result<Contents>) -> Result<()> {
-        let Ok(contents) = contents.map_err(|cause| self.found.unreadable.push(self.placed(cause)))
-        else {
-            return Ok(());
-        };
-        ensure!(
-            self.found.states.len() < STATE_FILE_STATES,
-            InvalidArgument,
-            "it holds more than the limit of {STATE_FILE_STATES} states"
-        );
+    fn record(&mut self, contents: Contents) {
         let listed_rank = self.path.iter().find_map(|step| match *step {
             Step::Rank { index, of } => Some((index, of)),
             _ => None,
         });
         self.found.states.push(SavedState { entry: self.entry(), listed_rank, contents });
-        Ok(())
     }
 
     /// The keys and the class names on the way here, innermost first.

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use seedbank::ErrorKind::*;
-use seedbank::{Attachment, Checkpoint, Client, LocalState, Member, Resume, Run};
+use seedbank::{Attachment, Checkpoint, Checkpointed, Client, LocalState, Member, Resume, Run};
 use tokio::join;
 
 use crate::harness::*;
@@ -31,13 +31,23 @@ async fn joined(address: &str) -> Run {
 }
 
 /// A caller with another count of members is refused only once somebody is waiting.
-async fn until_seated(run: &Run, member: u32) {
+async fn until_seated(run: &Run) {
     eventually(async || {
         let rival =
-            run.checkpoint(Member::new(member, 3).unwrap(), checkpoint(b"").wait(Duration::ZERO));
+            run.checkpoint(Member::new(1, 3).unwrap(), checkpoint(b"").wait(Duration::ZERO));
         rival.await.unwrap_err().kind() == CheckpointMismatch
     })
     .await;
+}
+
+/// Member 0's call, made again if the caller in `until_seated` happened to come first.
+async fn sit_down(run: &Run) -> seedbank::Result<Checkpointed> {
+    loop {
+        match run.checkpoint(of_two(0), checkpoint(b"zero")).await {
+            Err(cause) if cause.kind() == CheckpointMismatch => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 #[tokio::test]
@@ -71,11 +81,11 @@ async fn a_member_that_is_waiting_outlasts_a_crash_of_the_server() {
     let mut server = Server::start();
     let (first, second) = (joined(&server.address).await, joined(&server.address).await);
     let late = async {
-        until_seated(&second, 1).await;
+        until_seated(&second).await;
         server.crash_and_resume();
         second.checkpoint(of_two(1), checkpoint(b"one")).await
     };
-    let (early, late) = join!(first.checkpoint(of_two(0), checkpoint(b"zero")), late);
+    let (early, late) = join!(sit_down(&first), late);
     early.and(late).unwrap();
     assert_eq!(first.list_snapshots().await.unwrap()[0].member_count, 2);
 }
@@ -86,8 +96,8 @@ async fn a_seat_is_held_by_one_process_and_only_while_it_waits() {
     let (first, second) = (joined(&server.address).await, joined(&server.address).await);
     let as_first = || second.checkpoint(of_two(0), checkpoint(b"").wait(Duration::ZERO));
     tokio::select! {
-        _ = first.checkpoint(of_two(0), checkpoint(b"gone")) => panic!("nobody else has come"),
-        rival = async { until_seated(&second, 1).await; as_first().await } => {
+        _ = sit_down(&first) => panic!("nobody else has come"),
+        rival = async { until_seated(&second).await; as_first().await } => {
             assert_refused(rival, AlreadyExists, "already waiting as member 0");
         }
     }
@@ -100,9 +110,9 @@ async fn a_member_that_is_waiting_hears_of_a_restore() {
     let server = Server::start();
     let (first, operator) = (joined(&server.address).await, joined(&server.address).await);
     let restore = async {
-        until_seated(&operator, 1).await;
+        until_seated(&operator).await;
         operator.restore(operator.snapshot().await.unwrap()).await.unwrap();
     };
-    let (waited, ()) = join!(first.checkpoint(of_two(0), checkpoint(b"")), restore);
+    let (waited, ()) = join!(sit_down(&first), restore);
     assert_refused(waited, StaleIncarnation, "restored");
 }

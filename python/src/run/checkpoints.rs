@@ -68,9 +68,8 @@ impl Run {
             None => Restore::from_label(label),
         };
         let restored = wait(py, self.run(py)?.restore(what))?;
-        let root_seed = wait(py, restored.run.join(None))?;
-        self.adopt(py, restored.run);
-        Ok((root_seed, restored.undo_label))
+        self.adopt(py, restored.run.clone());
+        Ok((wait(py, restored.run.join(None))?, restored.undo_label))
     }
 
     /// Returns the states that members share.
