@@ -1,9 +1,7 @@
 //! Checkpointing and resuming together with the other members of a job.
 
-use std::mem;
 use std::time::Duration;
 
-use futures_util::stream;
 use tokio::time::Instant;
 use tonic::Status;
 use tonic::transport::Channel;
@@ -15,7 +13,7 @@ use crate::limits::COLLECTIVE_WAIT;
 use crate::model::{Attachment, Member, SharedState};
 use crate::snapshot::Snapshot;
 use crate::wire::pb::{self, checkpoint_service_client::CheckpointServiceClient, resume_request};
-use crate::wire::pieces;
+use crate::wire::split_upload;
 use crate::{blocking, entropy};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(600);
@@ -183,10 +181,7 @@ fn arrival(member: Member, wait: Duration) -> Result<impl Fn() -> Option<pb::Arr
 
 async fn upload(
     channel: Channel,
-    mut first: pb::ResumeRequest,
+    request: pb::ResumeRequest,
 ) -> Result<pb::ResumeResponse, Status> {
-    let rest = pieces(mem::take(&mut first.data))
-        .map(|data| pb::ResumeRequest { data, ..Default::default() });
-    let messages: Vec<_> = [first].into_iter().chain(rest).collect();
-    Ok(CheckpointServiceClient::new(channel).resume(stream::iter(messages)).await?.into_inner())
+    Ok(CheckpointServiceClient::new(channel).resume(split_upload(request)).await?.into_inner())
 }

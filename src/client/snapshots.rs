@@ -1,9 +1,7 @@
 //! Taking snapshots and restoring them.
 
 use std::collections::BTreeMap;
-use std::mem;
 
-use futures_util::stream;
 use tonic::Status;
 use tonic::transport::Channel;
 
@@ -14,7 +12,7 @@ use crate::model::SnapshotInfo;
 use crate::model::names::{check_name, run_name};
 use crate::snapshot::Snapshot;
 use crate::wire::pb::{self, snapshot_service_client::SnapshotServiceClient};
-use crate::wire::{pieces, required};
+use crate::wire::{required, split_upload};
 
 /// What to restore. A [`Snapshot`] converts into one.
 ///
@@ -170,16 +168,12 @@ async fn download(
     Ok(pb::ExportSnapshotResponse { incarnation, data: file.into() })
 }
 
-/// Cuts one request into pieces.
 async fn upload(
     channel: Channel,
-    mut first: pb::ImportSnapshotRequest,
+    request: pb::ImportSnapshotRequest,
 ) -> Result<pb::ImportSnapshotResponse, Status> {
-    let file = mem::take(&mut first.data);
-    let rest = pieces(file).map(|data| pb::ImportSnapshotRequest { data, ..Default::default() });
-    let messages: Vec<_> = [first].into_iter().chain(rest).collect();
     Ok(SnapshotServiceClient::new(channel)
-        .import_snapshot(stream::iter(messages))
+        .import_snapshot(split_upload(request))
         .await?
         .into_inner())
 }

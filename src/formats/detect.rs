@@ -109,10 +109,7 @@ fn is_bare_state(whole: &[u8]) -> bool {
 }
 
 fn unknown(head: &[u8], length: u64) -> Result<Found> {
-    if torch::has_state_size(head)
-        && head.len() > torch::CUDA_BYTES
-        && str::from_utf8(head).is_err()
-    {
+    if torch::has_telling_size(head) && str::from_utf8(head).is_err() {
         torch::read(head)?;
     }
     Ok(Found::nothing(format!(

@@ -29,8 +29,9 @@ pub fn is_unmistakable(bytes: &[u8]) -> bool {
     }
 }
 
-pub fn has_state_size(bytes: &[u8]) -> bool {
-    [CUDA_BYTES, PADDED_CUDA_BYTES, CPU_BYTES].contains(&bytes.len())
+/// Whether the size alone suggests a state, which 16 bytes do not.
+pub fn has_telling_size(bytes: &[u8]) -> bool {
+    [PADDED_CUDA_BYTES, CPU_BYTES].contains(&bytes.len())
 }
 
 /// torch also takes a CUDA state that lacks its offset. That looks just like a truncated file,

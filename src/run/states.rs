@@ -51,10 +51,12 @@ impl Run<'_, '_> {
         let (path, slot) = self.slot(id)?;
         let mut engine =
             self.moved_engine(&path)?.unwrap_or_else(|| Mt19937_64::from_seed_seq(slot.seed));
+        let before = engine.clone();
         let drawn = draws(&mut engine);
         // After an empty draw the engine may still be fresh, and such a one is never stored.
-        let state = GeneratorState::new(slot.seed, slot.offset).with_cpu_engine(engine);
-        self.write_engine(&path, state.moved_engine());
+        if engine != before {
+            self.write_engine(&path, Some(&engine));
+        }
         Ok(drawn)
     }
 

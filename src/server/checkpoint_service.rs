@@ -5,7 +5,6 @@ use tonic::{Request, Response, Streaming};
 use super::Service;
 use super::calls::Answer;
 use super::collective::{Caller, Collective};
-use super::snapshot_service::append;
 use crate::blocking;
 use crate::error::{Result, ensure};
 use crate::model::SharedState;
@@ -14,7 +13,7 @@ use crate::run::{CheckpointName, Claim, Contribution, Run};
 use crate::snapshot::Snapshot;
 use crate::wire::pb::checkpoint_service_server::CheckpointService;
 use crate::wire::pb::{self, resume_request};
-use crate::wire::required;
+use crate::wire::{join_upload, required};
 
 #[tonic::async_trait]
 impl CheckpointService for Service {
@@ -36,13 +35,8 @@ impl CheckpointService for Service {
         &self,
         request: Request<Streaming<pb::ResumeRequest>>,
     ) -> Answer<pb::ResumeResponse> {
-        let mut messages = request.into_inner();
-        let request = messages.message().await?.unwrap_or_default();
+        let (request, file) = join_upload(request.into_inner()).await?;
         let caller = Caller::new(&request.run, request.incarnation, request.arrival)?;
-        let mut file = Vec::from(request.data.clone());
-        while let Some(message) = messages.message().await? {
-            append(&mut file, &message.data)?;
-        }
         let is_first = caller.member.index() == 0;
         let claim = blocking::run(move || claim(request, is_first.then_some(&file))).await??;
         Ok(Response::new(self.gather(&self.resumes, Resume, caller, claim).await?))

@@ -8,13 +8,12 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::Service;
 use super::calls::Answer;
 use crate::blocking;
-use crate::error::{Result, ensure};
-use crate::limits::SNAPSHOT_FILE_BYTES;
+use crate::error::Result;
 use crate::run::{Bank, PageRequest, Run};
 use crate::snapshot::Snapshot;
 use crate::wire::pb::snapshot_service_server::SnapshotService;
 use crate::wire::pb::*;
-use crate::wire::pieces;
+use crate::wire::{join_upload, pieces};
 
 #[tonic::async_trait]
 impl SnapshotService for Service {
@@ -90,12 +89,7 @@ impl SnapshotService for Service {
         &self,
         request: Request<Streaming<ImportSnapshotRequest>>,
     ) -> Answer<ImportSnapshotResponse> {
-        let mut messages = request.into_inner();
-        let mut request = messages.message().await?.unwrap_or_default();
-        let mut file = Vec::from(std::mem::take(&mut request.data));
-        while let Some(message) = messages.message().await? {
-            append(&mut file, &message.data)?;
-        }
+        let (mut request, file) = join_upload(request.into_inner()).await?;
         let (digest, parsed) =
             blocking::run(move || (xxh3_128(&file), Snapshot::from_json(&file))).await?;
         let snapshot = parsed?;
@@ -118,14 +112,4 @@ fn find(bank: &mut Bank, request: &ExportSnapshotRequest) -> Result<(Snapshot, u
         };
         Ok((snapshot, run.incarnation()?))
     })
-}
-
-pub fn append(file: &mut Vec<u8>, piece: &[u8]) -> Result<()> {
-    ensure!(
-        file.len() + piece.len() <= SNAPSHOT_FILE_BYTES,
-        LimitExceeded,
-        "the snapshot file is over the limit of {SNAPSHOT_FILE_BYTES} bytes"
-    );
-    file.extend_from_slice(piece);
-    Ok(())
 }
