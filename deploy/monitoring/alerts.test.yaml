@@ -1,0 +1,231 @@
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: one server is enough, and a short restart passes
+    interval: 1m
+    input_series:
+      - series: seedbank_serving{job="seedbank", instance="a"}
+        values: 1 0 1 1 0 0 0
+      - series: seedbank_serving{job="seedbank", instance="b"}
+        values: 0 0 0 0 0 0 0
+    alert_rule_test:
+      - {alertname: SeedbankUnavailable, eval_time: 1m, exp_alerts: []}
+      - {alertname: SeedbankUnavailable, eval_time: 3m, exp_alerts: []}
+      - alertname: SeedbankUnavailable
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No seedbank server is serving.
+              runbook: docs/operating.md#alerts
+
+  - name: a server that is gone counts as not serving
+    interval: 1m
+    input_series:
+      - series: seedbank_serving{job="seedbank", instance="a"}
+        values: 1 stale
+    alert_rule_test:
+      - alertname: SeedbankUnavailable
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No seedbank server is serving.
+              runbook: docs/operating.md#alerts
+
+  - name: unreachable, and without quorum
+    interval: 1m
+    input_series:
+      - series: up{job="seedbank", instance="a"}
+        values: 0+0x9
+      - series: up{job="seedbank", instance="b"}
+        values: 1+0x9
+      - series: up{job="seedbank", instance="c"}
+        values: 1+0x9
+      - series: seedbank_serving{job="seedbank", instance="b"}
+        values: 0+0x9
+      - series: seedbank_serving{job="seedbank", instance="c"}
+        values: 1+0x9
+    alert_rule_test:
+      - {alertname: SeedbankServerDown, eval_time: 4m, exp_alerts: []}
+      - alertname: SeedbankServerDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a is unreachable, or cut off from etcd.
+              runbook: docs/operating.md#alerts
+          - exp_labels: {job: seedbank, instance: b, severity: warning}
+            exp_annotations:
+              summary: b is unreachable, or cut off from etcd.
+              runbook: docs/operating.md#alerts
+
+  - name: one failed commit passes
+    interval: 1m
+    input_series:
+      - series: seedbank_commit_failures_total{job="seedbank", instance="a"}
+        values: 0+1x20
+      - series: seedbank_commit_failures_total{job="seedbank", instance="b"}
+        values: 0 1+0x20
+    alert_rule_test:
+      - alertname: SeedbankCommitsFailing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: critical}
+            exp_annotations:
+              summary: a keeps failing to commit.
+              runbook: docs/operating.md#alerts
+
+  - name: probes hide no errors, and the caller's mistakes are none
+    interval: 1m
+    input_series:
+      - series: seedbank_requests_total{job="seedbank", instance="a", method="JoinRun", code="UNAVAILABLE"}
+        values: 0+1x20
+      - series: seedbank_requests_total{job="seedbank", instance="a", method="JoinRun", code="OK"}
+        values: 0+9x20
+      - series: seedbank_requests_total{job="seedbank", instance="a", method="Check", code="OK"}
+        values: 0+99x20
+      - series: seedbank_requests_total{job="seedbank", instance="b", method="GetRun", code="NOT_FOUND"}
+        values: 0+9x20
+      - series: seedbank_requests_total{job="seedbank", instance="b", method="GetRun", code="INTERNAL"}
+        values: 0+1x20
+      - series: seedbank_requests_total{job="seedbank", instance="b", method="GetRun", code="OK"}
+        values: 0+90x20
+    alert_rule_test:
+      - alertname: SeedbankErrors
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: critical}
+            exp_annotations:
+              summary: a fails over 5% of calls through no fault of the caller.
+              runbook: docs/operating.md#alerts
+
+  - name: one burst at a limit passes
+    interval: 1m
+    input_series:
+      - series: seedbank_requests_total{job="seedbank", instance="a", method="Sample", code="RESOURCE_EXHAUSTED"}
+        values: 0+1x20
+      - series: seedbank_requests_total{job="seedbank", instance="b", method="Sample", code="RESOURCE_EXHAUSTED"}
+        values: 0 500+0x20
+    alert_rule_test:
+      - alertname: SeedbankLimitReached
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a keeps refusing calls at one of its limits.
+              runbook: docs/operating.md#alerts
+
+  - name: one mistyped token passes
+    interval: 1m
+    input_series:
+      - series: seedbank_requests_total{job="seedbank", instance="a", method="JoinRun", code="UNAUTHENTICATED"}
+        values: 0+1x20
+      - series: seedbank_requests_total{job="seedbank", instance="b", method="JoinRun", code="UNAUTHENTICATED"}
+        values: 0 1+0x20
+    alert_rule_test:
+      - alertname: SeedbankAccessRefused
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a keeps refusing a caller's token.
+              runbook: docs/operating.md#alerts
+
+  - name: a long checkpoint is not slow
+    interval: 1m
+    input_series:
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="a", le="0.2048", method="ReserveStream"}
+        values: 0+90x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="a", le="1.6384", method="ReserveStream"}
+        values: 0+100x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="a", le="+Inf", method="ReserveStream"}
+        values: 0+100x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="b", le="0.2048", method="ReserveStream"}
+        values: 0+100x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="b", le="1.6384", method="ReserveStream"}
+        values: 0+100x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="b", le="+Inf", method="ReserveStream"}
+        values: 0+100x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="b", le="0.2048", method="Checkpoint"}
+        values: 0+0x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="b", le="1.6384", method="Checkpoint"}
+        values: 0+100x20
+      - series: seedbank_request_duration_seconds_bucket{job="seedbank", instance="b", le="+Inf", method="Checkpoint"}
+        values: 0+100x20
+    alert_rule_test:
+      - alertname: SeedbankSlowReservations
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a takes more than 250 ms for over 1% of reservations.
+              runbook: docs/operating.md#alerts
+
+  - name: a slow disk
+    interval: 1m
+    input_series:
+      - series: seedbank_sync_duration_seconds_bucket{job="seedbank", instance="a", le="0.0512"}
+        values: 0+90x20
+      - series: seedbank_sync_duration_seconds_bucket{job="seedbank", instance="a", le="1.6384"}
+        values: 0+100x20
+      - series: seedbank_sync_duration_seconds_bucket{job="seedbank", instance="a", le="+Inf"}
+        values: 0+100x20
+      - series: seedbank_sync_duration_seconds_bucket{job="seedbank", instance="b", le="0.0512"}
+        values: 0+100x20
+      - series: seedbank_sync_duration_seconds_bucket{job="seedbank", instance="b", le="1.6384"}
+        values: 0+100x20
+      - series: seedbank_sync_duration_seconds_bucket{job="seedbank", instance="b", le="+Inf"}
+        values: 0+100x20
+    alert_rule_test:
+      - alertname: SeedbankSlowCommits
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a waits more than 100 ms for its disk or etcd in over 1% of commits.
+              runbook: docs/operating.md#alerts
+
+  - name: a queue that empties passes
+    interval: 1m
+    input_series:
+      - series: seedbank_queue_depth{job="seedbank", instance="a"}
+        values: 40000+0x9
+      - series: seedbank_queue_depth{job="seedbank", instance="b"}
+        values: 40000 40000 0 40000+0x9
+    alert_rule_test:
+      - alertname: SeedbankQueueFilling
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a has over 32,768 calls waiting for a commit.
+              runbook: docs/operating.md#alerts
+
+  - name: a cluster that has gone idle still has a quota
+    interval: 1m
+    input_series:
+      - series: seedbank_store_size_bytes{job="seedbank", instance="a"}
+        values: 1700000000+0x9 1800000000+0x9
+      - series: seedbank_owned_runs{job="seedbank", instance="a"}
+        values: 1 0+0x19
+    alert_rule_test:
+      - {alertname: SeedbankEtcdNearQuota, eval_time: 9m, exp_alerts: []}
+      - alertname: SeedbankEtcdNearQuota
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: seedbank, severity: warning}
+            exp_annotations:
+              summary: etcd's database is past 80% of its quota, at which it refuses all writes.
+              runbook: docs/operating.md#alerts
+
+  - name: a single server has no quota
+    interval: 1m
+    input_series:
+      - series: seedbank_store_size_bytes{job="seedbank", instance="a"}
+        values: 3000000000+0x9
+      - series: seedbank_owned_runs{job="seedbank", instance="a"}
+        values: 0+0x9
+    alert_rule_test:
+      - {alertname: SeedbankEtcdNearQuota, eval_time: 9m, exp_alerts: []}
