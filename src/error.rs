@@ -47,6 +47,12 @@ pub enum ErrorKind {
     CheckpointMismatch,
     /// A stated limit would be passed.
     LimitExceeded,
+    /// The server has too much in hand just now. This client waits and tries again by itself.
+    Overloaded,
+    /// The server asks for a token, and got none that it knows.
+    Unauthenticated,
+    /// The token's role does not allow the call, or the run is not one of the token's.
+    PermissionDenied,
     /// No server answered in time.
     Unavailable,
     /// The data directory is damaged, in use or from a newer format, or it cannot be written.
@@ -88,6 +94,11 @@ impl ErrorKind {
     /// The stable name that gRPC error details carry, such as `STALE_INCARNATION`.
     pub fn reason(self) -> &'static str {
         self.into()
+    }
+
+    /// Whether the same call may succeed a moment later.
+    pub(crate) fn is_passing(self) -> bool {
+        matches!(self, Self::Unavailable | Self::Overloaded)
     }
 }
 

@@ -40,11 +40,14 @@ pub mod rng;
 mod run;
 pub mod sample;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod snapshot;
 mod store;
 #[cfg(test)]
 mod testing;
 mod text;
+mod tls;
 mod wire;
 
 pub use client::{

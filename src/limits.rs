@@ -17,8 +17,16 @@ pub const RANDOM_VALUES: u32 = 1 << 18;
 pub const BATCH_LENGTH: usize = 1 << 16;
 pub const PAGE_LENGTH: usize = 1000;
 
+pub const RUNS: usize = 10_000;
+pub const GENERATORS_PER_RUN: u64 = 1_000_000;
+pub const KEYS_PER_STATE: u64 = 4_000_000;
+/// A restore stores what it overwrites even past this.
+pub const SNAPSHOTS_PER_RUN: u64 = 10_000;
+
+pub const MESSAGE_BYTES: usize = 4 << 20;
+pub const BATCH_MESSAGE_BYTES: usize = 16 << 20;
 /// Fits `SetRngStateAll` for 25,000 devices that have all drawn from their CPU engine.
-pub const MESSAGE_BYTES: usize = 64 << 20;
+pub const LARGE_MESSAGE_BYTES: usize = 64 << 20;
 pub const SNAPSHOT_FILE_BYTES: usize = 1 << 30;
 /// Snapshots of what a restore overwrote, per run.
 pub const UNDO_SNAPSHOTS: u64 = 5;
@@ -53,3 +61,17 @@ pub const AUDIT_BATCH: usize = 4096;
 pub const AUDIT_RECORDS: u64 = 1_000_000;
 /// Records that a client holds while the server is away.
 pub const AUDIT_BUFFER: usize = 1 << 16;
+
+pub const CONNECTIONS: usize = 1 << 16;
+/// Calls and streams in progress.
+pub const CALLS: usize = 1 << 17;
+pub const CALLS_PER_CONNECTION: usize = 4096;
+/// Commands that wait for one store.
+pub const QUEUED_COMMANDS: usize = 1 << 16;
+/// Large requests, snapshots being downloaded, and arrays being sampled.
+pub const HELD_BYTES: usize = 4 << 30;
+pub const HELD_BYTES_PER_CONNECTION: usize = SNAPSHOT_FILE_BYTES + (256 << 20);
+/// Large replies that a connection has not read.
+pub const UNREAD_BYTES: usize = 128 << 20;
+/// How long a request or a download may stand still.
+pub const STALL: Duration = Duration::from_secs(30);

@@ -11,6 +11,11 @@ pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
     encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark_length..])
 }
 
+/// The number of the line that has the byte at `offset`, from 1.
+pub fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+}
+
 /// Cuts the middle out of a long text, so that it fits in an error message.
 pub fn abridge(text: &str) -> Cow<'_, str> {
     const KEPT_BYTES: usize = 150;

@@ -17,6 +17,8 @@ x-seedbank: &seedbank
     SEEDBANK_TOKENS: /run/secrets/tokens
     SEEDBANK_METRICS_LISTEN: 0.0.0.0:9464
   secrets: [tokens]
+  healthcheck:
+    test: [CMD, seedbank, health]
   networks: [default, etcd]
 
 x-etcd: &etcd

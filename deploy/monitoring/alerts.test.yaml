@@ -208,8 +208,8 @@ tests:
     input_series:
       - series: seedbank_store_size_bytes{job="seedbank", instance="a"}
         values: 1700000000+0x9 1800000000+0x9
-      - series: seedbank_owned_runs{job="seedbank", instance="a"}
-        values: 1 0+0x19
+      - series: seedbank_build_info{job="seedbank", instance="a", store="etcd"}
+        values: 1+0x19
     alert_rule_test:
       - {alertname: SeedbankEtcdNearQuota, eval_time: 9m, exp_alerts: []}
       - alertname: SeedbankEtcdNearQuota
@@ -225,7 +225,7 @@ tests:
     input_series:
       - series: seedbank_store_size_bytes{job="seedbank", instance="a"}
         values: 3000000000+0x9
-      - series: seedbank_owned_runs{job="seedbank", instance="a"}
-        values: 0+0x9
+      - series: seedbank_build_info{job="seedbank", instance="a", store="embedded"}
+        values: 1+0x9
     alert_rule_test:
       - {alertname: SeedbankEtcdNearQuota, eval_time: 9m, exp_alerts: []}

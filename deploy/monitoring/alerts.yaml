@@ -85,11 +85,11 @@ groups:
           summary: "{{ $labels.instance }} has over 32,768 calls waiting for a commit."
           runbook: docs/operating.md#alerts
 
-      # 2 GiB is etcd's default quota. Only the servers of a cluster ever own a run.
+      # 2 GiB is etcd's default quota.
       - alert: SeedbankEtcdNearQuota
         expr: |
           max by (job) (seedbank_store_size_bytes{job="seedbank"}) > 0.8 * 2 * 1024 ^ 3
-          and on (job) max_over_time(seedbank_owned_runs{job="seedbank"}[1d]) > 0
+          and on (job) seedbank_build_info{job="seedbank", store="etcd"}
         for: 5m
         labels: {severity: warning}
         annotations:

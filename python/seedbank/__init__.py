@@ -12,6 +12,7 @@ from ._scope import Scope, derive
 from ._state import GeneratorState
 from ._tracker import RngStatesTracker
 from .errors import (
+    AccessError,
     AlreadyExistsError,
     CheckpointError,
     InvalidArgumentError,
@@ -27,6 +28,7 @@ from .errors import (
 )
 
 __all__ = [
+    "AccessError",
     "AlreadyExistsError",
     "CheckpointError",
     "Dataset",

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any, TypeAlias, final
 
+from ._credentials import Credentials
 from ._generator import _Id
 from ._state import GeneratorState
 
@@ -52,7 +53,9 @@ class Path:
 
 @final
 class Run:
-    def __new__(cls, endpoint: str, name: str, timeout: float, incarnation: int) -> Run: ...
+    def __new__(
+        cls, endpoint: str, name: str, timeout: float, credentials: Credentials, incarnation: int
+    ) -> Run: ...
     @property
     def incarnation(self) -> int: ...
     def join(self, seed: int | None) -> int: ...

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from . import _arguments, _checkpoint, _devices, _launcher, _libraries, _native
+from ._credentials import Credentials, StrPath
 from ._dataset import Dataset, Indexed, T_co
 from ._fingerprint import fingerprint
 from ._generator import Generator, GeneratorInfo, _Id
@@ -41,12 +42,18 @@ def join(
     node: str | None = None,
     timeout: float = 60,
     audit: bool = True,
+    token: str | None = None,
+    ca_cert: StrPath | None = None,
+    client_cert: StrPath | None = None,
+    client_key: StrPath | None = None,
 ) -> Run:
     """Joins a run, creating it if need be. It is an error if it has another root `seed`.
 
     `name` and `endpoint` default to SEEDBANK_RUN and SEEDBANK_ENDPOINT, and `member`, `members`
     and `node` to what the launcher says. A call is retried for `timeout` seconds. With `audit`
-    off, scopes send no records, and so do not learn when this worker is stale.
+    off, scopes send no records, and so do not learn when this worker is stale. The token and the
+    PEM files default to SEEDBANK_TOKEN (or SEEDBANK_TOKEN_FILE), SEEDBANK_CA_CERT,
+    SEEDBANK_CLIENT_CERT and SEEDBANK_CLIENT_KEY.
     """
     global last_joined
     name = os.environ.get("SEEDBANK_RUN", "default") if name is None else name
@@ -57,7 +64,8 @@ def join(
     )
     membership = _launcher.membership(member, members)
     node = _launcher.node() if node is None else node
-    run = Run(endpoint, name, timeout, membership, node, audit)
+    credentials = Credentials.of(token, ca_cert, client_cert, client_key)
+    run = Run(endpoint, name, timeout, credentials, membership, node, audit)
     run._seed_was_given = seed is not None
     run._set_root_seed(run._server.join(None if seed is None else _arguments.seed(seed)))
     last_joined = run
@@ -75,6 +83,7 @@ class Run:
         endpoint: str,
         name: str,
         timeout: float,
+        credentials: Credentials,
         membership: tuple[int, int],
         node: str,
         audit: bool,
@@ -82,7 +91,7 @@ class Run:
         self.name = name
         self.member, self.members = membership
         self.node = node
-        self._connection = (endpoint, name, timeout)
+        self._connection = (endpoint, name, timeout, credentials)
         self._audits = audit
         self._seed_was_given = False
         self._root_seed = SharedNumber(0)

@@ -44,6 +44,12 @@ class UnavailableError(SeedbankError, ConnectionError):
     reason = "UNAVAILABLE"
 
 
+class AccessError(SeedbankError, PermissionError):
+    """The token is missing or unknown, or does not allow the call or the run."""
+
+    reason = "PERMISSION_DENIED"
+
+
 class CheckpointError(SeedbankError):
     """A checkpoint is damaged, or the members disagree with it or with each other."""
 
@@ -80,6 +86,7 @@ _CLASSES: dict[str, type[SeedbankError]] = {
     "KEY_RETIRED": NotFoundError,
     "OUT_OF_RANGE": LimitError,
     "SESSION_EXPIRED": UnavailableError,
+    "UNAUTHENTICATED": AccessError,
 }
 
 

@@ -1,12 +1,16 @@
 //! The `seedbank` command. This module is its entry point, and no part of the library's API.
 
 mod array_output;
+mod bench;
+mod config;
 mod devices;
 mod diff;
 mod fill;
 mod generator;
+mod health;
 mod node;
 mod number;
+mod open_files;
 mod output;
 mod remote;
 mod reserve;
@@ -19,8 +23,12 @@ mod snapshot;
 mod state;
 mod state_file;
 mod target;
+mod top;
+mod verify;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
+use std::thread;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use output::{Format, Report};
@@ -34,7 +42,8 @@ Exit codes:
   1  snapshots or runs differ     6  offset, device index or limit exceeded
   2  bad arguments or input       7  server unreachable
   3  not found                    8  data directory damaged or in use
-  4  already exists               9  any other failure";
+  4  already exists               9  any other failure
+                                 10  token missing, unknown or not allowed";
 
 /// Durable random-number state for distributed training.
 #[derive(Parser)]
@@ -52,7 +61,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the service
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// List, show and delete runs
     #[command(subcommand)]
     Run(run::Command),
@@ -82,6 +91,14 @@ enum Command {
     /// Find the first point at which two runs differ
     #[command(after_help = diff::EXIT_CODES)]
     Diff(diff::Args),
+    /// Succeed if a server is serving. This needs no token
+    Health,
+    /// Watch runs and generators, with their offsets and rates
+    Top(top::Args),
+    /// Measure how fast the server hands out reservations
+    Bench(bench::Args),
+    /// Check a data directory while no server is using it
+    Verify(verify::Args),
     /// Print a shell completion script
     Completions {
         /// The shell to complete for
@@ -91,38 +108,63 @@ enum Command {
 
 /// Runs the command line `arguments`, program name first, and returns the exit code.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(arguments) {
-        Ok(cli) => cli,
+    let outcome = parse(arguments.into_iter().collect()).and_then(|parsed| match parsed {
+        Ok(cli) => execute(cli),
         Err(usage) => {
             _ = usage.print();
-            return usage.exit_code() as u8;
+            Ok(usage.exit_code() as u8)
         }
-    };
-    execute(cli).unwrap_or_else(|cause| {
+    });
+    outcome.unwrap_or_else(|cause| {
         output::to_stderr(format_args!("error: {cause}"));
         exit_code(cause.kind())
     })
 }
 
-fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
-    let mut builder = match command {
-        Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
-        _ => tokio::runtime::Builder::new_current_thread(),
-    };
-    let runtime =
-        builder.enable_all().build().map_err(|cause| error!(Io, "cannot start: {cause}"))?;
-    runtime.block_on(async {
-        let mut remote = Remote::new(remote);
-        let exit_code =
-            dispatch(command, &mut remote).await.and_then(|report| report.print(output));
-        remote.close().await;
-        exit_code
-    })
+fn parse(mut arguments: Vec<OsString>) -> Result<Result<Cli, clap::Error>> {
+    let definition = Cli::command();
+    if let Ok(matches) = definition.clone().try_get_matches_from(&arguments)
+        && let Some(given) = matches.subcommand_matches("serve")
+        && let Some(file) = given.get_one::<PathBuf>("config")
+        && let Some(serve) = definition.find_subcommand("serve")
+    {
+        arguments.extend(config::flags(file, serve, given)?);
+    }
+    Ok(Cli::try_parse_from(arguments))
 }
 
-async fn dispatch(command: Command, remote: &mut Remote) -> Result<Report> {
+fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
+    // The other half is for the kernel's share of each call, snapshots and samples.
+    let half_the_cores = thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
+    let threads = match &command {
+        Command::Serve(args) => Some(args.threads.map_or(half_the_cores, usize::from)),
+        Command::Bench(_) if half_the_cores > 1 => Some(half_the_cores),
+        _ => None,
+    };
+    let mut builder = match threads {
+        Some(_) => tokio::runtime::Builder::new_multi_thread(),
+        None => tokio::runtime::Builder::new_current_thread(),
+    };
+    builder.worker_threads(threads.unwrap_or(1));
+    let runtime =
+        builder.enable_all().build().map_err(|cause| error!(Io, "cannot start: {cause}"))?;
+    let exit_code = runtime.block_on(async {
+        let mut remote = Remote::new(remote);
+        let exit_code =
+            dispatch(command, &mut remote, output).await.and_then(|report| report.print(output));
+        remote.close().await;
+        exit_code
+    });
+    if threads.is_some() {
+        // A snapshot that nobody is waiting for any more must not hold up the exit.
+        runtime.shutdown_background();
+    }
+    exit_code
+}
+
+async fn dispatch(command: Command, remote: &mut Remote, format: Format) -> Result<Report> {
     match command {
-        Command::Serve(args) => serve::execute(args).await,
+        Command::Serve(args) => serve::execute(*args).await,
         Command::Run(command) => run::execute(command, remote).await,
         Command::Generator(command) => generator::execute(command, remote).await,
         Command::Seed(args) => seed::execute(args, remote).await,
@@ -134,6 +176,10 @@ async fn dispatch(command: Command, remote: &mut Remote) -> Result<Report> {
         Command::Node(command) => node::execute(command, remote).await,
         Command::Snapshot(command) => snapshot::execute(command, remote).await,
         Command::Diff(args) => Ok(diff::execute(args, remote).await),
+        Command::Health => health::execute(remote).await,
+        Command::Top(args) => top::execute(args, remote, format).await,
+        Command::Bench(args) => bench::execute(args, remote).await,
+        Command::Verify(args) => verify::execute(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "seedbank", &mut script);
@@ -149,7 +195,8 @@ fn exit_code(kind: ErrorKind) -> u8 {
         ErrorKind::AlreadyExists => 4,
         ErrorKind::StaleIncarnation | ErrorKind::KeyRetired | ErrorKind::SessionExpired => 5,
         ErrorKind::OutOfRange | ErrorKind::LimitExceeded => 6,
-        ErrorKind::Unavailable => 7,
+        ErrorKind::Unavailable | ErrorKind::Overloaded => 7,
+        ErrorKind::Unauthenticated | ErrorKind::PermissionDenied => 10,
         ErrorKind::Storage => 8,
         ErrorKind::Io
         | ErrorKind::Gpu

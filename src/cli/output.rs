@@ -80,15 +80,18 @@ impl Report {
         };
         let stream: &mut dyn Write =
             if self.on_stderr { &mut io::stderr() } else { &mut io::stdout() };
-        let written = stream.write_all(&bytes).and_then(|()| stream.flush());
+        let written = write(stream, &bytes);
         self.afterword.iter().for_each(to_stderr);
-        match written {
-            // A reader such as `head` has seen enough.
-            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-                Err(error!(Io, "cannot write the result: {cause}"))
-            }
-            _ => Ok(self.exit_code),
-        }
+        written.map(|_| self.exit_code)
+    }
+}
+
+/// Returns false if a reader such as `head` has seen enough.
+pub fn write(stream: &mut dyn Write, bytes: &[u8]) -> Result<bool> {
+    match stream.write_all(bytes).and_then(|()| stream.flush()) {
+        Ok(()) => Ok(true),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(cause) => Err(error!(Io, "cannot write the result: {cause}")),
     }
 }
 
@@ -139,7 +142,7 @@ pub fn generator(info: &GeneratorInfo) -> Value {
     about(Some(&info.id), fields)
 }
 
-fn tables(fields: &Value) -> String {
+pub fn tables(fields: &Value) -> String {
     let (mut single, mut lists) = (Table::new(), Vec::new());
     for (name, value) in fields.as_object().into_iter().flatten() {
         match value {

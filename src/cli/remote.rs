@@ -1,14 +1,15 @@
 //! The options that pick a server and a run. Nothing connects until a command asks.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::number;
-use crate::client::{Client, Run};
+use crate::client::{Client, ClientBuilder, Run};
 use crate::error::Result;
 use crate::model::names::check_name;
+use crate::wire::DEFAULT_ADDRESS;
 
 pub const HEADING: &str = "Client options";
-pub const DEFAULT_ADDRESS: &str = "127.0.0.1:50051";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = HEADING)]
@@ -25,6 +26,21 @@ pub struct Options {
     /// How long to keep retrying once connected
     #[arg(long, global = true, value_name = "SECONDS", default_value = "60", value_parser = number::seconds)]
     timeout: Duration,
+    /// The bearer token. Other users can see a flag, so prefer SEEDBANK_TOKEN
+    #[arg(long, global = true, conflicts_with = "token_file")]
+    token: Option<String>,
+    /// A file that holds the token [env: SEEDBANK_TOKEN_FILE]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Use TLS, and trust these authorities [env: SEEDBANK_CA_CERT]
+    #[arg(long, global = true, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+    /// Use TLS, and show this certificate [env: SEEDBANK_CLIENT_CERT]
+    #[arg(long, global = true, value_name = "FILE")]
+    client_cert: Option<PathBuf>,
+    /// That certificate's private key [env: SEEDBANK_CLIENT_KEY]
+    #[arg(long, global = true, value_name = "FILE")]
+    client_key: Option<PathBuf>,
 }
 
 pub struct Remote {
@@ -38,7 +54,27 @@ impl Remote {
     }
 
     pub async fn client(&self) -> Result<Client> {
-        Client::builder().timeout(self.options.timeout).connect(&self.options.endpoint).await
+        let Options {
+            endpoint, timeout, token, token_file, ca_cert, client_cert, client_key, ..
+        } = &self.options;
+        let builder = Client::builder().timeout(*timeout).credentials_from_env();
+        let builder = token.iter().fold(builder, ClientBuilder::token);
+        let builder = token_file.iter().fold(builder, ClientBuilder::token_file);
+        let builder = ca_cert.iter().fold(builder, ClientBuilder::ca_cert);
+        let builder = client_cert.iter().fold(builder, ClientBuilder::client_cert);
+        client_key.iter().fold(builder, ClientBuilder::client_key).connect(endpoint).await
+    }
+
+    pub fn chosen_run(&self) -> Option<&str> {
+        self.options.run.as_deref()
+    }
+
+    /// The run that has been joined, on a connection of its own. The caller closes it.
+    pub async fn separate_run(&self) -> Result<Run> {
+        let joined = self.joined.as_ref().expect("a run has been joined");
+        self.client()
+            .await?
+            .run_at_incarnation(joined.name(), joined.incarnation().unwrap_or_default())
     }
 
     pub async fn run(&mut self) -> Result<Run> {

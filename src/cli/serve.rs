@@ -4,30 +4,30 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use futures_util::FutureExt;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use super::output::Report;
-use super::remote::DEFAULT_ADDRESS;
-use super::{exit_code, signals};
+use super::{exit_code, open_files, signals};
 use crate::error::Result;
 use crate::server;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The address to listen on. Port 0 picks a free one, which is logged
-    #[arg(long, value_name = "ADDR", env = "SEEDBANK_LISTEN", default_value = DEFAULT_ADDRESS)]
-    listen: String,
-    /// Where the state is kept. Created if it is missing
-    #[arg(long, value_name = "DIR", env = "SEEDBANK_DATA_DIR", default_value = "seedbank-data")]
-    data_dir: PathBuf,
+    /// A TOML file with these flags as keys. Flags and variables override it
+    #[arg(long, value_name = "FILE", env = "SEEDBANK_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// Threads that serve connections [default: one for every two cores]
+    #[arg(long, value_name = "N", env = "SEEDBANK_THREADS", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
     /// How to write the log, which goes to stderr
     #[arg(long, value_name = "FORMAT", env = "SEEDBANK_LOG_FORMAT", default_value = "text")]
     log_format: LogFormat,
     /// The least severe level to log. At debug, every call is logged
     #[arg(long, value_name = "LEVEL", env = "SEEDBANK_LOG_LEVEL", default_value = "info")]
     log_level: Level,
+    #[command(flatten)]
+    settings: server::Settings,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -40,23 +40,16 @@ pub async fn execute(args: Args) -> Result<Report> {
     start_logging(args.log_format, args.log_level);
     // Registered before anything else, so that a signal during start-up also ends in exit code 0.
     let stop = signals::catch_stop()?.map(drop);
-    raise_open_file_limit();
+    signals::survive_file_size_limit()?;
+    open_files::raise_limit();
     let nothing = Report::raw(Vec::new());
-    match (server::serve(&args.listen, &args.data_dir, stop).await, args.log_format) {
+    match (server::serve(&args.settings, stop).await, args.log_format) {
         // The last line of a JSON log is the one that a collector must not drop.
         (Err(cause), LogFormat::Json) => {
             tracing::error!(reason = cause.kind().reason(), "{cause}");
             Ok(nothing.with_exit_code(exit_code(cause.kind())))
         }
         (outcome, _) => outcome.map(|()| nothing),
-    }
-}
-
-/// Each worker holds a connection, and the usual soft limit is 1024.
-fn raise_open_file_limit() {
-    let limit = getrlimit(Resource::Nofile);
-    if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
-        tracing::warn!(%cause, "cannot raise the limit on open files");
     }
 }
 

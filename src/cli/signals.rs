@@ -1,14 +1,12 @@
-//! Being told to stop.
+//! Signals that would otherwise end the process.
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::error::{Result, error};
 
 /// From now on, SIGINT and SIGTERM no longer end the process. The future gives the number of the
 /// first that arrives.
 pub fn catch_stop() -> Result<impl Future<Output = u8>> {
-    let listen_for =
-        |kind| signal(kind).map_err(|cause| error!(Io, "cannot handle signals: {cause}"));
     let mut terminate = listen_for(SignalKind::terminate())?;
     let mut interrupt = listen_for(SignalKind::interrupt())?;
     Ok(async move {
@@ -18,4 +16,13 @@ pub fn catch_stop() -> Result<impl Future<Output = u8>> {
         };
         kind.as_raw_value() as u8
     })
+}
+
+/// From now on, a write past `ulimit -f` fails as one to a full disk does.
+pub fn survive_file_size_limit() -> Result<()> {
+    listen_for(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw())).map(drop)
+}
+
+fn listen_for(kind: SignalKind) -> Result<Signal> {
+    signal(kind).map_err(|cause| error!(Io, "cannot handle signals: {cause}"))
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::time::Instant;
-use tonic::transport::Channel;
 use tonic::{Status, client::Grpc};
 use tonic_prost::ProstCodec;
 
 use super::connection::Connection;
+use super::line::Line;
 use super::session::{Lanes, Session};
 use crate::error::{ErrorKind, Result};
-use crate::limits::MESSAGE_BYTES;
+use crate::limits::LARGE_MESSAGE_BYTES;
 use crate::wire::{Reply, Request, pb};
 
 /// The services whose changes replace the incarnation or survive its replacement.
@@ -56,26 +56,26 @@ impl Caller {
     /// Makes a call that travels by way of `send`, which is given each attempt.
     pub async fn call_with<Q: Request, F>(
         &self,
-        request: Q,
-        send: impl Fn(Channel, Q) -> F,
+        mut request: Q,
+        send: impl Fn(Arc<Line>, Q) -> F,
     ) -> Result<Q::Reply>
     where
         F: Future<Output = Result<Q::Reply, Status>>,
     {
         let deadline = self.connection.deadline();
         if !Q::IS_CHANGE {
-            return self.exchange(request, None, deadline, send).await;
+            return self.exchange(&mut request, None, deadline, send).await;
         }
         let lane = self.lanes.acquire().await;
         let mut may_start_over = true;
         loop {
             let session = self.session(deadline).await?;
             let (call_id, mut attempts) = (lane.next_call(session), 0);
-            let counted = |channel, request| {
+            let counted = |line, request| {
                 attempts += 1;
-                send(channel, request)
+                send(line, request)
             };
-            let outcome = self.exchange(request.clone(), Some(call_id), deadline, counted).await;
+            let outcome = self.exchange(&mut request, Some(call_id), deadline, counted).await;
             if outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::SessionExpired) {
                 self.session.lock().await.take_if(|current| current.id == session);
                 // With no earlier attempt that could have landed, a new id is safe.
@@ -99,14 +99,14 @@ impl Caller {
     /// Makes a call that is safe to repeat, and that the server may hold for up to `wait`.
     pub async fn call_waiting<Q: Request, F>(
         &self,
-        request: Q,
+        mut request: Q,
         wait: Duration,
-        send: impl Fn(Channel, Q) -> F,
+        send: impl Fn(Arc<Line>, Q) -> F,
     ) -> Result<Q::Reply>
     where
         F: Future<Output = Result<Q::Reply, Status>>,
     {
-        self.exchange(request, None, self.connection.deadline() + wait, send).await
+        self.exchange(&mut request, None, self.connection.deadline() + wait, send).await
     }
 
     pub async fn close(&self) {
@@ -118,10 +118,10 @@ impl Caller {
 
     async fn exchange<Q: Request, F>(
         &self,
-        mut request: Q,
+        request: &mut Q,
         call_id: Option<pb::CallId>,
         deadline: Instant,
-        mut send: impl FnMut(Channel, Q) -> F,
+        mut send: impl FnMut(Arc<Line>, Q) -> F,
     ) -> Result<Q::Reply>
     where
         F: Future<Output = Result<Q::Reply, Status>>,
@@ -131,21 +131,21 @@ impl Caller {
             None => Some(self.joining.lock().await).filter(|_| self.incarnation().is_none()),
         };
         request.address(&self.run, self.incarnation().unwrap_or(0), call_id);
-        let reply =
-            self.connection.retry(deadline, |channel| send(channel, request.clone())).await?;
+        let reply = self.connection.retry(deadline, |line| send(line, request.clone())).await?;
         if reply.incarnation() != 0 {
             self.incarnation.get_or_init(|| reply.incarnation());
         }
         Ok(reply)
     }
 
-    async fn session(&self, deadline: Instant) -> Result<u64> {
+    pub async fn session(&self, deadline: Instant) -> Result<u64> {
         let mut current = self.session.lock().await;
         if let Some(id) = current.as_mut().and_then(Session::touch) {
             return Ok(id);
         }
-        let opened =
-            self.exchange(pb::OpenSessionRequest::default(), None, deadline, unary).await?;
+        let mut request = pb::OpenSessionRequest::default();
+        // Boxed, or every call's future would carry room for this rare one.
+        let opened = Box::pin(self.exchange(&mut request, None, deadline, unary)).await?;
         Ok(current.insert(Session::new(&opened)).id)
     }
 
@@ -154,7 +154,7 @@ impl Caller {
         let request =
             pb::CloseSessionRequest { run: self.run.clone(), incarnation: 0, session: session.id };
         let connection = self.connection.clone();
-        async move { connection.try_once(|channel| unary(channel, request)).await }
+        async move { connection.try_once(|line| unary(line, request)).await }
     }
 }
 
@@ -166,9 +166,9 @@ impl Drop for Caller {
     }
 }
 
-pub async fn unary<Q: Request>(channel: Channel, request: Q) -> Result<Q::Reply, Status> {
+pub async fn unary<Q: Request>(line: Arc<Line>, request: Q) -> Result<Q::Reply, Status> {
     let path = format!("/{}/{}", Q::SERVICE, Q::METHOD).try_into().expect("names are ASCII");
-    let mut grpc = Grpc::new(channel).max_decoding_message_size(MESSAGE_BYTES);
+    let mut grpc = Grpc::new(line.channel()).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
-    Ok(grpc.unary(tonic::Request::new(request), path, ProstCodec::default()).await?.into_inner())
+    Ok(grpc.unary(line.request(request), path, ProstCodec::default()).await?.into_inner())
 }

@@ -1,13 +1,14 @@
 //! Checkpointing and resuming together with the other members of a job.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tonic::Status;
-use tonic::transport::Channel;
 
 use super::Run;
 use super::caller::unary;
+use super::line::Line;
 use crate::error::{Result, ensure};
 use crate::limits::COLLECTIVE_WAIT;
 use crate::model::{Attachment, Member, SharedState};
@@ -131,9 +132,8 @@ impl Run {
     /// all get [`MembersMissing`](crate::ErrorKind::MembersMissing) and nothing is stored.
     pub async fn checkpoint(&self, member: Member, checkpoint: Checkpoint) -> Result<Checkpointed> {
         let arrival = arrival(member, checkpoint.wait)?;
-        let send = |channel, request| {
-            unary(channel, pb::CheckpointRequest { arrival: arrival(), ..request })
-        };
+        let send =
+            |line, request| unary(line, pb::CheckpointRequest { arrival: arrival(), ..request });
         let reply = self.caller.call_waiting(checkpoint.request, checkpoint.wait, send).await?;
         let shared =
             reply.shared.into_iter().map(|it| SharedState { name: it.name, members: it.members });
@@ -151,7 +151,7 @@ impl Run {
         }
         let arrival = arrival(member, wait)?;
         let send =
-            |channel, request| upload(channel, pb::ResumeRequest { arrival: arrival(), ..request });
+            |line, request| upload(line, pb::ResumeRequest { arrival: arrival(), ..request });
         let reply = self.caller.call_waiting(request, wait, send).await?;
         let unless_empty = |text: String| Some(text).filter(|it| !it.is_empty());
         Ok(Resumed {
@@ -179,9 +179,9 @@ fn arrival(member: Member, wait: Duration) -> Result<impl Fn() -> Option<pb::Arr
     })
 }
 
-async fn upload(
-    channel: Channel,
-    request: pb::ResumeRequest,
-) -> Result<pb::ResumeResponse, Status> {
-    Ok(CheckpointServiceClient::new(channel).resume(split_upload(request)).await?.into_inner())
+async fn upload(line: Arc<Line>, request: pb::ResumeRequest) -> Result<pb::ResumeResponse, Status> {
+    Ok(CheckpointServiceClient::new(line.channel())
+        .resume(line.request(split_upload(request)))
+        .await?
+        .into_inner())
 }

@@ -1,5 +1,7 @@
 //! A handle on one generator, with the methods of Paddle's.
 
+use std::sync::Arc;
+
 use super::Run;
 use crate::error::Result;
 use crate::model::{GeneratorId, GeneratorInfo, GeneratorState, Reservation, Reserve};
@@ -11,7 +13,7 @@ use crate::wire::{pb, required};
 macro_rules! call {
     ($self:ident, $request:ident { $($field:ident $(: $value:expr)?),* }) => {
         $self.run.caller.call(pb::$request {
-            generator: Some((&$self.id).into()),
+            generator: Some($self.id().into()),
             $($field $(: $value)?,)*
             ..Default::default()
         })
@@ -22,12 +24,12 @@ macro_rules! call {
 #[derive(Clone, Debug)]
 pub struct Generator {
     run: Run,
-    id: GeneratorId,
+    id: Arc<GeneratorId>,
 }
 
 impl Generator {
     pub(super) fn new(run: Run, id: GeneratorId) -> Self {
-        Self { run, id }
+        Self { run, id: id.into() }
     }
 
     /// Which generator this is.
@@ -38,7 +40,7 @@ impl Generator {
     /// A handle that acts on one state slot, without switching to it.
     #[must_use]
     pub fn at_state_index(&self, index: u32) -> Self {
-        Self::new(self.run.clone(), self.id.clone().at_state_index(index))
+        Self::new(self.run.clone(), self.id().clone().at_state_index(index))
     }
 
     /// Takes the next offsets. Concurrent calls on one [`Run`] share a message.
@@ -46,8 +48,15 @@ impl Generator {
     /// If the future is dropped after the request has left, the range is taken all the same.
     /// Give it a key to be able to ask for it again.
     pub async fn reserve(&self, request: impl Into<Reserve>) -> Result<Reservation> {
-        let request = pb::ReservationRequest::new(&self.id, request.into())?;
-        self.run.merger.reserve(request).await
+        self.run.merger.reserve(self.id.clone(), request.into()).await
+    }
+
+    /// The same in a call of its own, as a client in another language would make it.
+    pub(crate) async fn reserve_alone(&self, request: Reserve) -> Result<Reservation> {
+        let Reserve { count, alignment, key, existing_only } = request;
+        let key = key.unwrap_or_default();
+        let reply = call!(self, ReserveOffsetsRequest { count, alignment, key, existing_only });
+        required(reply.await?.reservation, "reservation")?.try_into()
     }
 
     /// Frees the keys that start with `prefix`, and counts them. Asking for such a key

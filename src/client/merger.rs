@@ -7,100 +7,124 @@
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, mpsc, oneshot};
-use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::Channel;
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use super::caller::Caller;
-use crate::error::{Error, Result, ensure, error};
-use crate::limits::MESSAGE_BYTES;
-use crate::model::Reservation;
-use crate::wire::pb::{self, generator_service_client::GeneratorServiceClient};
+use super::line::Line;
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::model::{GeneratorId, Reservation, Reserve};
+use crate::wire::{ReserveStream, pb};
 
 const MESSAGE_LENGTH: usize = 1024;
 
-type Waiter = (pb::ReservationRequest, oneshot::Sender<Result<Reservation>>);
-
 #[derive(Clone, Debug)]
 pub struct Merger {
-    queue: mpsc::Sender<Waiter>,
+    /// Each entry has a caller waiting on it, which is what bounds it.
+    queue: mpsc::UnboundedSender<Waiter>,
 }
 
-struct OpenStream {
-    requests: mpsc::UnboundedSender<pb::ReserveStreamRequest>,
-    replies: Streaming<pb::ReserveStreamResponse>,
+#[derive(Debug)]
+struct Waiter {
+    id: Arc<GeneratorId>,
+    request: Reserve,
+    answer: oneshot::Sender<Result<Reservation>>,
 }
 
 impl Merger {
     /// The task ends when the last clone is dropped.
     pub fn start(caller: Arc<Caller>) -> Self {
-        let (queue, waiters) = mpsc::channel(MESSAGE_LENGTH);
+        let (queue, waiters) = mpsc::unbounded_channel();
         caller.connection.runtime.clone().spawn(merge(caller, waiters));
         Self { queue }
     }
 
-    pub async fn reserve(&self, request: pb::ReservationRequest) -> Result<Reservation> {
+    pub async fn reserve(&self, id: Arc<GeneratorId>, request: Reserve) -> Result<Reservation> {
+        // An empty key would turn into no key, and a huge one would fail the requests beside it.
+        request.check()?;
         let (answer, outcome) = oneshot::channel();
-        _ = self.queue.send((request, answer)).await;
+        _ = self.queue.send(Waiter { id, request, answer });
         outcome.await.map_err(|_| error!(Internal, "the client's tokio runtime has shut down"))?
     }
 }
 
-async fn merge(caller: Arc<Caller>, mut queue: mpsc::Receiver<Waiter>) {
+async fn merge(caller: Arc<Caller>, mut queue: mpsc::UnboundedReceiver<Waiter>) {
     let stream = Mutex::new(None);
     let mut waiters = Vec::new();
     while queue.recv_many(&mut waiters, MESSAGE_LENGTH).await > 0 {
-        let (requests, answers): (Vec<_>, Vec<_>) =
-            waiters.drain(..).filter(|(_, answer)| !answer.is_closed()).unzip();
-        if requests.is_empty() {
-            continue;
-        }
-        match reserve_all(&caller, &stream, requests).await {
-            Ok(results) => {
-                (answers.into_iter().zip(results)).for_each(|(to, it)| _ = to.send(it.try_into()))
+        waiters.retain(|waiter| !waiter.answer.is_closed());
+        let is_crowd = waiters.len() > 1;
+        if is_crowd && let Some(request) = joint_request(&waiters) {
+            let outcome = reserve_all(&caller, &stream, vec![request]).await;
+            match outcome.and_then(|mut results| results.remove(0).try_into()) {
+                Ok(range) => share_out(range, waiters.drain(..)),
+                // The first few may still fit below 2^64 by themselves.
+                Err(cause) if cause.kind() == ErrorKind::OutOfRange => {}
+                Err(cause) => refuse(&cause, waiters.drain(..)),
             }
-            Err(cause) => answers.into_iter().for_each(|to| _ = to.send(Err(cause.clone()))),
+        }
+        if !waiters.is_empty() {
+            let requests =
+                waiters.iter().map(|it| pb::ReservationRequest::new(&it.id, it.request.clone()));
+            match reserve_all(&caller, &stream, requests.collect()).await {
+                Ok(results) => (waiters.drain(..).zip(results))
+                    .for_each(|(to, it)| _ = to.answer.send(it.try_into())),
+                Err(cause) => refuse(&cause, waiters.drain(..)),
+            }
+        }
+        if is_crowd {
+            // Or the first caller to come back would get the next message to itself.
+            tokio::task::yield_now().await;
         }
     }
 }
 
+/// Requests without keys, on one generator and with one alignment, get adjacent ranges. So they can
+/// ask for a single range and share it out.
+fn joint_request(waiters: &[Waiter]) -> Option<pb::ReservationRequest> {
+    let Waiter { id, request: first, .. } = waiters.first()?;
+    let count = waiters.iter().try_fold(0_u64, |sum, it| {
+        let is_alike =
+            it.id == *id && it.request.alignment == first.alignment && it.request.key.is_none();
+        sum.checked_add(it.request.length().filter(|_| is_alike)?)
+    })?;
+    Some(pb::ReservationRequest::new(id, Reserve::new(count).alignment(first.alignment)))
+}
+
+fn share_out(mut rest: Reservation, waiters: impl Iterator<Item = Waiter>) {
+    for waiter in waiters {
+        let count = waiter.request.length().expect("it was part of the sum");
+        _ = waiter.answer.send(Ok(Reservation { count, ..rest }));
+        rest.offset += count;
+    }
+}
+
+fn refuse(cause: &Error, waiters: impl Iterator<Item = Waiter>) {
+    waiters.for_each(|waiter| _ = waiter.answer.send(Err(cause.clone())));
+}
+
 async fn reserve_all(
     caller: &Caller,
-    stream: &Mutex<Option<OpenStream>>,
+    stream: &Mutex<Option<ReserveStream>>,
     requests: Vec<pb::ReservationRequest>,
 ) -> Result<Vec<pb::ReservationResult>> {
     let asked = requests.len();
     let message = pb::ReserveStreamRequest { requests, ..Default::default() };
-    let reply =
-        caller.call_with(message, |channel, message| send(stream, channel, message)).await?;
+    let reply = caller.call_with(message, |line, message| send(stream, line, message)).await?;
     let answered = reply.results.len();
     ensure!(answered == asked, Internal, "the server gave {answered} results for {asked} requests");
     Ok(reply.results)
 }
 
-/// The stream goes back into `idle` only after a whole exchange, so a late reply can never be
-/// taken for the answer to a later message.
+/// The stream goes back into `idle` only after a whole exchange.
 async fn send(
-    idle: &Mutex<Option<OpenStream>>,
-    channel: Channel,
+    idle: &Mutex<Option<ReserveStream>>,
+    line: Arc<Line>,
     message: pb::ReserveStreamRequest,
 ) -> Result<pb::ReserveStreamResponse, Status> {
     let mut idle = idle.lock().await;
-    let mut stream = match idle.take() {
-        Some(stream) => stream,
-        None => open(channel).await?,
-    };
-    // If the stream is broken, reading from it says why.
-    _ = stream.requests.send(message);
-    let mut reply =
-        stream.replies.message().await?.ok_or_else(|| Status::unavailable("the stream ended"))?;
+    let mut stream =
+        idle.take().unwrap_or_else(|| ReserveStream::new(line.channel(), line.metadata.clone()));
+    let mut reply = stream.exchange(message).await?;
     *idle = Some(stream);
     reply.refusal.take().map_or(Ok(reply), |refusal| Err(Error::from(refusal).into()))
-}
-
-async fn open(channel: Channel) -> Result<OpenStream, Status> {
-    let (requests, outgoing) = mpsc::unbounded_channel();
-    let mut client = GeneratorServiceClient::new(channel).max_decoding_message_size(MESSAGE_BYTES);
-    let replies = client.reserve_stream(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
-    Ok(OpenStream { requests, replies })
 }

@@ -1,25 +1,28 @@
 //! The async client.
 
 mod auditor;
+mod builder;
 mod caller;
 mod checkpoints;
 mod connection;
 mod devices;
 mod diff;
 mod generator;
+mod line;
 mod merger;
 mod run;
 mod session;
 mod snapshots;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use auditor::Auditor;
+pub use builder::ClientBuilder;
 pub use checkpoints::{Checkpoint, Checkpointed, Resume, Resumed};
 use connection::Connection;
 pub use diff::{DiffPoint, RunDiff};
 pub use generator::Generator;
+use line::Line;
 pub use run::Run;
 pub use snapshots::{Restore, Restored};
 
@@ -34,22 +37,16 @@ pub struct Client {
     connection: Arc<Connection>,
 }
 
-/// Settings for a [`Client`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct ClientBuilder {
-    timeout: Duration,
-}
-
 impl Client {
-    /// Connects with the default settings; see [`ClientBuilder::connect`].
+    /// Connects with the [credentials in the environment](ClientBuilder::credentials_from_env), if
+    /// any; see [`ClientBuilder::connect`].
     pub async fn connect(endpoints: &str) -> Result<Self> {
-        Self::builder().connect(endpoints).await
+        Self::builder().credentials_from_env().connect(endpoints).await
     }
 
     /// Starts from the default settings.
     pub fn builder() -> ClientBuilder {
-        ClientBuilder { timeout: Duration::from_secs(60) }
+        ClientBuilder::new()
     }
 
     /// A handle on a run, which need not exist yet. The empty name means `default`.
@@ -66,43 +63,24 @@ impl Client {
         Ok(Run::new(self.connection.clone(), run_name(name)?, incarnation))
     }
 
-    /// Every run on the server, by name.
+    /// The address of a server that is serving.
+    pub(crate) async fn check_health(&self) -> Result<String> {
+        self.connection.probe(true).await.map(str::to_owned)
+    }
+
+    /// Every run on the server that the token may reach, by name.
     pub async fn list_runs(&self) -> Result<Vec<RunInfo>> {
         all_pages(|page_token| async {
             let request = pb::ListRunsRequest { page_size: 0, page_token };
-            let send = |channel| {
-                let request = request.clone();
-                async { Ok(RunServiceClient::new(channel).list_runs(request).await?.into_inner()) }
+            let send = |line: Arc<Line>| {
+                let (mut client, request) =
+                    (RunServiceClient::new(line.channel()), line.request(request.clone()));
+                async move { Ok(client.list_runs(request).await?.into_inner()) }
             };
             let page = self.connection.retry(self.connection.deadline(), send).await?;
             Ok((page.runs, page.next_page_token))
         })
         .await
-    }
-}
-
-impl ClientBuilder {
-    /// How long a call keeps trying before it fails as
-    /// [`Unavailable`](crate::ErrorKind::Unavailable). The default, 60 seconds, rides out a restart.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
-        self
-    }
-
-    /// Connects to `host:port` or `http://host:port`, or to the first that answers of several
-    /// separated by commas. Unlike later calls, this fails at once if none does.
-    pub async fn connect(self, endpoints: &str) -> Result<Client> {
-        let client = self.connect_lazily(endpoints)?;
-        client.connection.probe().await.map(|()| client)
-    }
-
-    /// Like [`connect`](Self::connect), but leaves reaching a server to the first call.
-    ///
-    /// # Panics
-    ///
-    /// Outside a tokio runtime.
-    pub fn connect_lazily(self, endpoints: &str) -> Result<Client> {
-        Ok(Client { connection: Arc::new(Connection::new(endpoints, self.timeout)?) })
     }
 }
 

@@ -112,11 +112,18 @@ impl Run {
         &self,
         requests: impl IntoIterator<Item = (GeneratorId, Reserve)>,
     ) -> Result<Vec<Reservation>> {
-        let entry = |(id, request)| pb::ReservationRequest::new(&id, request);
+        let entry = |(id, request): (_, Reserve)| {
+            request.check().map(|()| pb::ReservationRequest::new(&id, request))
+        };
         let requests = requests.into_iter().map(entry).try_collect()?;
         let reply =
             self.caller.call(pb::ReserveBatchRequest { requests, ..Default::default() }).await?;
         reply.reservations.into_iter().map(TryInto::try_into).collect()
+    }
+
+    /// Does now what the first change would have to do.
+    pub(crate) async fn warm_up(&self) -> Result<()> {
+        self.caller.session(self.caller.connection.deadline()).await.map(drop)
     }
 
     pub(crate) async fn create(&self, name: &str, seed: u64, exist_ok: bool) -> Result<Generator> {

@@ -1,10 +1,11 @@
 //! Taking snapshots and restoring them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tonic::Status;
-use tonic::transport::Channel;
 
+use super::line::Line;
 use super::{Run, all_pages};
 use crate::blocking;
 use crate::error::{Result, ensure};
@@ -155,11 +156,13 @@ impl Run {
 
 /// Joins the pieces into one reply.
 async fn download(
-    channel: Channel,
+    line: Arc<Line>,
     request: pb::ExportSnapshotRequest,
 ) -> Result<pb::ExportSnapshotResponse, Status> {
-    let mut messages =
-        SnapshotServiceClient::new(channel).export_snapshot(request).await?.into_inner();
+    let mut messages = SnapshotServiceClient::new(line.channel())
+        .export_snapshot(line.request(request))
+        .await?
+        .into_inner();
     let (mut incarnation, mut file) = (0, Vec::new());
     while let Some(message) = messages.message().await? {
         incarnation = message.incarnation;
@@ -169,11 +172,11 @@ async fn download(
 }
 
 async fn upload(
-    channel: Channel,
+    line: Arc<Line>,
     request: pb::ImportSnapshotRequest,
 ) -> Result<pb::ImportSnapshotResponse, Status> {
-    Ok(SnapshotServiceClient::new(channel)
-        .import_snapshot(split_upload(request))
+    Ok(SnapshotServiceClient::new(line.channel())
+        .import_snapshot(line.request(split_upload(request)))
         .await?
         .into_inner())
 }

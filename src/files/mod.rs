@@ -12,8 +12,9 @@ pub use arrays::ArrayFile;
 pub use output::Output;
 pub use states::find_states;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::snapshot::Snapshot;
+use crate::text;
 
 impl Snapshot {
     /// Reads a snapshot file.
@@ -30,6 +31,13 @@ impl Snapshot {
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).map_err(|cause| Error::io("read", path, &cause))
+}
+
+/// For a file that a setting names, so that any failure is that setting's fault.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = read(path).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+    let text = text::decode(&bytes).map(Into::into);
+    text.ok_or_else(|| error!(InvalidArgument, "{} is not text", path.display()))
 }
 
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {

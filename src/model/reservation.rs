@@ -39,6 +39,11 @@ impl Reserve {
         Self { existing_only: true, ..self }
     }
 
+    /// The count after rounding, unless that would pass 2^64 - 1.
+    pub(crate) fn length(&self) -> Option<u64> {
+        self.count.checked_next_multiple_of(self.alignment.into())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         ensure!(self.count > 0, InvalidArgument, "the count is 0; reserve one offset or more");
         ensure!(

@@ -110,8 +110,11 @@ impl Mt19937_64 {
 
 impl fmt::Display for Mt19937_64 {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for word in self.words() {
-            write!(f, "{word} ")?;
+        // A snapshot spells millions of these, and `write!` is much slower.
+        let mut digits = itoa::Buffer::new();
+        for &word in self.words() {
+            f.write_str(digits.format(word))?;
+            f.write_str(" ")?;
         }
         write!(f, "{}", self.position)
     }

@@ -55,6 +55,7 @@ impl Run<'_, '_> {
         self.check_checkpoint_label(label)?;
         let (shared, keep) = (shared_states(&contributions), contributions[0].keep);
         self.discard_snapshot(&self.path.text(label))?;
+        self.check_room_for_snapshot()?;
         self.store_cut(label, contributions.into_iter().map(|it| it.attachment).collect())?;
         if keep > 0 {
             let stored = self.txn.scan::<Label>(&self.path)?.into_iter();
@@ -88,7 +89,7 @@ impl Run<'_, '_> {
         let snapshot = match (claims[0].file.take(), &claims[0].checkpoint) {
             (Some(file), _) => file,
             (None, CheckpointName::Label(label)) if claims.iter().all(|it| it.may_mean(label)) => {
-                self.load_snapshot("", label)?
+                self.load_snapshot(label)?
             }
             _ => return Err(disagreement(&claims)),
         };

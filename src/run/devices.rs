@@ -96,10 +96,11 @@ impl Run<'_, '_> {
                 members.insert(device);
             }
         }
-        for (mut rest, node) in self.txn.scan::<Node>(&self.path)? {
-            let label = rest.text()?;
+        let nodes = set.node().map_or_else(|| self.path.clone(), |label| self.path.text(label));
+        for (mut rest, node) in self.txn.scan::<Node>(&nodes)? {
+            let label = set.node().map_or_else(|| rest.text(), |label| Ok(label.to_owned()))?;
             for (device_type, &count) in &node.device_counts {
-                if set.has_node(&label) && set.has_type(device_type) {
+                if set.has_type(device_type) {
                     for index in 0..count {
                         members.insert(Device::new(device_type, index.into())?.on_node(&label)?);
                     }

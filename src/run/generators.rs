@@ -1,10 +1,10 @@
 //! Creating, finding and deleting generators, and choosing among their state slots.
 
 use super::path::Path;
-use super::records::{Engine, Generator, Key, RetiredPrefix, Slot};
+use super::records::{Engine, Generator, Header, Key, RetiredPrefix, Slot};
 use super::{Page, PageRequest, Run};
 use crate::error::{Error, Result, ensure, error};
-use crate::limits::STATE_SLOTS;
+use crate::limits::{GENERATORS_PER_RUN, STATE_SLOTS};
 use crate::model::{GeneratorId, GeneratorInfo, GeneratorKind, GeneratorState};
 
 impl Run<'_, '_> {
@@ -115,6 +115,13 @@ impl Run<'_, '_> {
     }
 
     fn create(&mut self, path: &Path, seed: u64, created_seed: Option<u64>) -> Result<Generator> {
+        let existing = self.txn.get::<Header>(&self.path)?.map_or(0, |it| it.generator_count);
+        ensure!(
+            existing < GENERATORS_PER_RUN,
+            LimitExceeded,
+            "run {:?} has {GENERATORS_PER_RUN} generators, which is the limit",
+            self.name
+        );
         let generator = Generator { state_index: 0, state_count: 1, created_seed };
         self.txn.put(path, &generator);
         self.txn.put(&path.number(0_u32), &Slot { seed, ..Slot::default() });

@@ -3,6 +3,8 @@
 //! and nothing here knows of disks or gRPC.
 
 mod audit;
+#[cfg(feature = "etcd")]
+mod catalog;
 mod checkpoints;
 mod cut;
 mod devices;
@@ -19,18 +21,23 @@ mod states;
 #[cfg(test)]
 mod tests;
 mod transaction;
+mod verify;
 
 use std::time::{Duration, SystemTime};
 
+#[cfg(feature = "etcd")]
+pub use catalog::catalog_entry;
 pub use checkpoints::{CheckpointName, Claim, Contribution};
 pub use overlay::{Changes, Overlay, Records, Scan};
 pub use page::{Page, PageRequest};
-use path::Path;
+use path::{Path, Rest};
 use records::{Handout, Header, Label, Seeding, SnapshotChunk};
 pub use sessions::CallId;
 use transaction::Transaction;
+pub use verify::Verified;
 
 use crate::error::{Result, ensure, error};
+use crate::limits::RUNS;
 use crate::model::RunInfo;
 use crate::model::names::run_name;
 
@@ -70,8 +77,14 @@ impl<'s> Bank<'s> {
         })
     }
 
-    pub fn list_runs(&mut self, request: &PageRequest) -> Result<Page<RunInfo>> {
-        let page = self.txn.page::<Header>(&Path::default(), request)?;
+    pub fn list_runs(
+        &mut self,
+        request: &PageRequest,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Page<RunInfo>> {
+        // Filtered before paging, since a page's token spells the next name.
+        let wanted = |rest: &Rest| rest.clone().text().is_ok_and(|name| is_wanted(&name));
+        let page = self.txn.page_where::<Header>(&Path::default(), request, wanted)?;
         page.try_map(|(mut rest, _)| self.run(&rest.text()?)?.info())
     }
 
@@ -97,6 +110,22 @@ impl Run<'_, '_> {
     pub fn atomically<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let savepoint = self.txn.savepoint();
         step(self).inspect_err(|_| self.txn.roll_back(savepoint))
+    }
+
+    /// Refuses `step` if it would write, as even a read does when it is a device's first use.
+    pub fn read_only<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let savepoint = self.txn.savepoint();
+        let outcome = step(self);
+        if self.txn.savepoint() == savepoint {
+            return outcome;
+        }
+        self.txn.roll_back(savepoint);
+        Err(error!(
+            PermissionDenied,
+            "a reader may not change run {:?}, as this call would; a device's first use is a \
+             change, and so is the first snapshot of a run that has no root seed",
+            self.name
+        ))
     }
 
     /// The current incarnation, or 0 if the run does not exist.
@@ -156,11 +185,11 @@ impl Run<'_, '_> {
     fn update_header(&mut self, edit: impl FnOnce(&mut Header)) -> Result<()> {
         let mut header = match self.txn.get(&self.path)? {
             Some(header) => header,
-            None => Header {
-                incarnation: self.random_token(),
-                created_at_ms: self.now_ms,
-                ..Header::default()
-            },
+            None => {
+                check_room_for_run(self.txn.count::<Header>(&Path::default())?)?;
+                let (incarnation, created_at_ms) = (self.random_token(), self.now_ms);
+                Header { incarnation, created_at_ms, ..Header::default() }
+            }
         };
         edit(&mut header);
         self.txn.put(&self.path, &header);
@@ -176,6 +205,15 @@ impl Run<'_, '_> {
     pub fn random_seed(&mut self) -> u64 {
         (self.entropy)() >> 11
     }
+}
+
+pub fn check_room_for_run(existing: usize) -> Result<()> {
+    ensure!(
+        existing < RUNS,
+        LimitExceeded,
+        "there are {RUNS} runs, which is the limit; delete some"
+    );
+    Ok(())
 }
 
 fn system_time(unix_ms: u64) -> SystemTime {

@@ -1,6 +1,6 @@
 //! An ordered map of bytes, and changes laid over one.
 
-use std::{cmp::Ordering, collections::BTreeMap, ops::Bound};
+use std::{cmp::Ordering, collections::BTreeMap, ops::Bound, sync::Arc};
 
 use bytes::Bytes;
 use itertools::{EitherOrBoth, Itertools};
@@ -19,6 +19,27 @@ pub trait Records {
 
     /// The records from `start` up to but not including `end`.
     fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_>;
+}
+
+impl Records for BTreeMap<Bytes, Bytes> {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        Ok(BTreeMap::get(self, key).cloned())
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        let range = self.range::<[u8], _>((Bound::Included(start), Bound::Excluded(end)));
+        Box::new(range.map(|(key, value)| Ok((key.clone(), value.clone()))))
+    }
+}
+
+impl<R: Records> Records for Arc<R> {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        R::get(self, key)
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        R::scan(self, start, end)
+    }
 }
 
 /// `base` as it would read once `changes` were applied to it.

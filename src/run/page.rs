@@ -1,6 +1,8 @@
 //! Listing a page at a time. A token is the path of the next page's first record, so paging
 //! stays in order while records come and go.
 
+use itertools::Itertools;
+
 use super::path::{Path, Rest};
 use super::records::Record;
 use super::transaction::Transaction;
@@ -29,6 +31,15 @@ impl<T> Page<T> {
 
 impl Transaction<'_> {
     pub fn page<R: Record>(&self, prefix: &Path, request: &PageRequest) -> Result<Page<(Rest, R)>> {
+        self.page_where(prefix, request, |_| true)
+    }
+
+    pub fn page_where<R: Record>(
+        &self,
+        prefix: &Path,
+        request: &PageRequest,
+        is_wanted: impl Fn(&Rest) -> bool,
+    ) -> Result<Page<(Rest, R)>> {
         let start = hex::decode(&request.token).map_err(|_| {
             error!(InvalidArgument, "the page token is not one that a list returned")
         })?;
@@ -36,7 +47,7 @@ impl Transaction<'_> {
             0 => PAGE_LENGTH,
             size => size.min(PAGE_LENGTH),
         };
-        let mut found = self.scan_from(prefix, &start);
+        let mut found = self.scan_from(prefix, &start).filter_ok(|(rest, _)| is_wanted(rest));
         let items = found.by_ref().take(size).collect::<Result<_>>()?;
         let next = found.next().transpose()?;
         let next_token = next.map(|(rest, _)| hex::encode(rest.as_bytes())).unwrap_or_default();

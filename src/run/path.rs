@@ -3,6 +3,7 @@
 
 use bytes::{Buf, Bytes};
 use itertools::{Either, Itertools};
+use smallvec::SmallVec;
 
 use super::records::Record;
 use crate::error::{Error, Result, error};
@@ -17,7 +18,10 @@ const INTEGER: u8 = 1;
 const TEXT: u8 = 2;
 
 #[derive(Clone, Default)]
-pub struct Path(Vec<u8>);
+pub struct Path(Buffer);
+
+/// A reservation makes a dozen paths and keys, nearly always short enough for the stack.
+pub type Buffer = SmallVec<[u8; 96]>;
 
 impl Path {
     pub fn run(name: &str) -> Self {
@@ -25,16 +29,16 @@ impl Path {
     }
 
     pub fn text(&self, text: &str) -> Self {
-        Self([&self.0, text.as_bytes(), b"\0"].concat())
+        Self(concat([&self.0, text.as_bytes(), b"\0"]))
     }
 
     /// A last part with no terminator, so that a prefix of the text is a prefix of the path.
     pub fn tail(&self, text: &str) -> Self {
-        Self([&self.0, text.as_bytes()].concat())
+        Self(concat([&self.0, text.as_bytes()]))
     }
 
     pub fn number(&self, number: impl Into<u64>) -> Self {
-        Self([&self.0[..], &number.into().to_be_bytes()].concat())
+        Self(concat([&self.0, &number.into().to_be_bytes()]))
     }
 
     pub fn generator(&self, kind: &GeneratorKind) -> Self {
@@ -60,7 +64,7 @@ impl Path {
                 // Nine bytes hold the range of both i64 and u64, once it starts at 0.
                 Some(PathElement::Integer(value)) => {
                     bytes.push(INTEGER);
-                    bytes.extend(&(value - i128::from(i64::MIN)).to_be_bytes()[7..]);
+                    bytes.extend_from_slice(&(value - i128::from(i64::MIN)).to_be_bytes()[7..]);
                 }
                 Some(PathElement::Text(text)) => {
                     bytes.extend([&[TEXT], text.as_bytes(), b"\0"].concat())
@@ -72,7 +76,7 @@ impl Path {
 
     /// The whole path of what a scan under this one found.
     pub fn join(&self, rest: &Rest) -> Self {
-        Self([&self.0, rest.as_bytes()].concat())
+        Self(concat([&self.0, rest.as_bytes()]))
     }
 
     /// What the paths of all device generators start with.
@@ -80,12 +84,19 @@ impl Path {
         self.text(DEVICE)
     }
 
-    pub fn key<R: Record>(&self) -> Vec<u8> {
-        [&[R::TABLE], &self.0[..]].concat()
+    pub fn key<R: Record>(&self) -> Buffer {
+        concat([&[R::TABLE], &self.0])
     }
 }
 
+fn concat<const N: usize>(parts: [&[u8]; N]) -> Buffer {
+    let mut joined = Buffer::new();
+    parts.into_iter().for_each(|part| joined.extend_from_slice(part));
+    joined
+}
+
 /// What a scan found of a path beyond its prefix. Each method takes one part off the front.
+#[derive(Clone)]
 pub struct Rest(Bytes);
 
 impl Rest {

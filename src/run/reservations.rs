@@ -4,23 +4,38 @@ use super::Run;
 use super::path::Path;
 use super::records::{Key, RetiredPrefix, Slot};
 use crate::error::{Result, ensure, error};
+use crate::limits::KEYS_PER_STATE;
 use crate::model::names::check_key;
 use crate::model::{GeneratorId, Reservation, Reserve};
 
-impl Run<'_, '_> {
-    pub fn reserve(&mut self, id: &GeneratorId, request: &Reserve) -> Result<Reservation> {
+/// A slot that is read once and written once, however many reservations it serves.
+pub struct Dispenser<'r, 'b, 's> {
+    run: &'r mut Run<'b, 's>,
+    id: &'r GeneratorId,
+    path: Path,
+    slot: Slot,
+}
+
+impl Dispenser<'_, '_, '_> {
+    /// A refusal leaves the slot as it was.
+    pub fn reserve(&mut self, request: &Reserve) -> Result<Reservation> {
         request.check()?;
+        let Self { run, id, path, slot } = self;
         let Reserve { count, alignment, .. } = *request;
-        let (path, mut slot) = self.slot(id)?;
 
         if let Some(key) = &request.key {
-            if let Some(known) = self.txn.get(&path.tail(key))? {
+            if let Some(known) = run.txn.get(&path.tail(key))? {
                 return recall(key, &known, request);
             }
-            if let Some(prefix) = self.retired_prefix_of(key, &path, &slot)? {
+            if let Some(prefix) = run.retired_prefix_of(key, path, slot)? {
                 return Err(error!(KeyRetired, "key {key:?} of {id} was retired with {prefix:?}"));
             }
             ensure!(!request.existing_only, NotFound, "{id} has no key {key:?}");
+            ensure!(
+                slot.key_count < KEYS_PER_STATE,
+                LimitExceeded,
+                "{id} has {KEYS_PER_STATE} keys, which is the limit; retire those of past steps"
+            );
         }
 
         let range = Reservation::place(slot.seed, slot.offset, count, alignment).ok_or_else(|| {
@@ -33,12 +48,39 @@ impl Run<'_, '_> {
         })?;
         if let Some(key) = &request.key {
             let record = Key { seed: range.seed, offset: range.offset, count, alignment };
-            self.txn.put(&path.tail(key), &record);
+            run.txn.put(&path.tail(key), &record);
             slot.key_count += 1;
         }
         slot.offset = range.end();
-        self.txn.put(&path, &slot);
         Ok(range)
+    }
+}
+
+impl<'b, 's> Run<'b, 's> {
+    pub fn reserve(&mut self, id: &GeneratorId, request: &Reserve) -> Result<Reservation> {
+        request.check()?;
+        self.dispense(id, |dispenser| dispenser.reserve(request))?
+    }
+
+    /// Lets `take` make any number of reservations. If it takes no offsets, nothing changes, so
+    /// refusals do not count as a device's first use.
+    pub fn dispense<T>(
+        &mut self,
+        id: &GeneratorId,
+        take: impl FnOnce(&mut Dispenser<'_, 'b, 's>) -> T,
+    ) -> Result<T> {
+        let savepoint = self.txn.savepoint();
+        let (path, slot) = self.atomically(|run| run.slot(id))?;
+        let start = slot.offset;
+        let mut dispenser = Dispenser { run: self, id, path, slot };
+        let taken = take(&mut dispenser);
+        let Dispenser { path, slot, .. } = dispenser;
+        if slot.offset == start {
+            self.txn.roll_back(savepoint);
+        } else {
+            self.txn.put(&path, &slot);
+        }
+        Ok(taken)
     }
 
     /// Frees the keys that start with `prefix`, bars their return, and counts them.

@@ -8,14 +8,22 @@ use super::path::Path;
 use super::records::{Header, Label, SnapshotChunk};
 use super::{Page, PageRequest, Run, system_time};
 use crate::error::{Result, ensure};
-use crate::limits::UNDO_SNAPSHOTS;
-use crate::model::names::{check_name, run_name};
+use crate::limits::{SNAPSHOTS_PER_RUN, UNDO_SNAPSHOTS};
+use crate::model::names::check_name;
 use crate::model::{Attachment, SnapshotInfo};
 use crate::snapshot::Snapshot;
 
 const UNDO_PREFIX: &str = "before-restore-";
 /// Just under a power of two, which is what stores allocate in.
 const CHUNK_BYTES: usize = 255 << 10;
+
+/// A cut in the form that it is stored in. Making that takes far longer than storing it, and can
+/// be done on a view of the records while the run goes on.
+pub struct PreparedCut {
+    record: Label,
+    root_seed: u64,
+    stored: Bytes,
+}
 
 impl Run<'_, '_> {
     /// A consistent cut of the run, which is not stored.
@@ -25,11 +33,51 @@ impl Run<'_, '_> {
         Ok(Snapshot::new(&self.name, label, system_time(self.now_ms), contents))
     }
 
-    pub fn create_snapshot(&mut self, label: &str) -> Result<SnapshotInfo> {
+    /// Draws the root seed now if a cut would have to.
+    pub fn settle_root_seed(&mut self) -> Result<()> {
+        self.header()?;
+        self.root_seed().map(drop)
+    }
+
+    pub fn prepare_snapshot(&mut self, label: &str) -> Result<PreparedCut> {
+        self.check_new_label(label)?;
+        self.prepare_cut(label, Vec::new())
+    }
+
+    /// Cuts afresh unless `prepared`, which is for this label, still belongs to the run's history.
+    pub fn create_snapshot(
+        &mut self,
+        label: &str,
+        prepared: Option<PreparedCut>,
+    ) -> Result<SnapshotInfo> {
+        self.check_new_label(label)?;
+        self.check_room_for_snapshot()?;
+        let (incarnation, root_seed) = (self.incarnation()?, self.seeding()?.root_seed);
+        let is_current = |cut: &PreparedCut| {
+            cut.record.incarnation == incarnation && root_seed.is_none_or(|it| it == cut.root_seed)
+        };
+        let Some(cut) = prepared.filter(is_current) else {
+            return self.store_cut(label, Vec::new());
+        };
+        self.join(Some(cut.root_seed))?;
+        self.store_prepared(label, cut)
+    }
+
+    fn check_new_label(&self, label: &str) -> Result<()> {
         check_label(label)?;
         let taken = self.txn.get::<Label>(&self.path.text(label))?.is_some();
         ensure!(!taken, AlreadyExists, "run {:?} already has a snapshot {label:?}", self.name);
-        self.store_cut(label, Vec::new())
+        Ok(())
+    }
+
+    pub(super) fn check_room_for_snapshot(&self) -> Result<()> {
+        ensure!(
+            self.header()?.snapshot_count < SNAPSHOTS_PER_RUN,
+            LimitExceeded,
+            "run {:?} has {SNAPSHOTS_PER_RUN} stored snapshots, which is the limit; delete some",
+            self.name
+        );
+        Ok(())
     }
 
     pub fn list_snapshots(&self, request: &PageRequest) -> Result<Page<SnapshotInfo>> {
@@ -37,18 +85,16 @@ impl Run<'_, '_> {
         page.try_map(|(mut rest, record)| Ok(summarize(rest.text()?, &record)))
     }
 
-    /// Reads a snapshot of `source_run`, or of this run if that is empty.
-    pub fn load_snapshot(&self, source_run: &str, label: &str) -> Result<Snapshot> {
-        let run = if source_run.is_empty() { &self.name } else { run_name(source_run)? };
+    pub fn load_snapshot(&self, label: &str) -> Result<Snapshot> {
         let mut stored = Vec::new();
-        for found in self.txn.scan_from::<SnapshotChunk>(&self.snapshot_path(run, label)?, &[]) {
+        for found in self.txn.scan_from::<SnapshotChunk>(&self.snapshot_path(label)?, &[]) {
             stored.extend_from_slice(&found?.1.data);
         }
         Snapshot::from_stored(&stored)
     }
 
     pub fn delete_snapshot(&mut self, label: &str) -> Result<()> {
-        let path = self.snapshot_path(&self.name, label)?;
+        let path = self.snapshot_path(label)?;
         self.discard_snapshot(&path)
     }
 
@@ -83,21 +129,31 @@ impl Run<'_, '_> {
         label: &str,
         attachments: Vec<Attachment>,
     ) -> Result<SnapshotInfo> {
-        let (header, member_count) = (self.header()?, attachments.len() as u32);
+        let cut = self.prepare_cut(label, attachments)?;
+        self.store_prepared(label, cut)
+    }
+
+    fn prepare_cut(&mut self, label: &str, attachments: Vec<Attachment>) -> Result<PreparedCut> {
+        let member_count = attachments.len() as u32;
         let snapshot = self.cut(Some(label), attachments)?;
-        let path = self.path.text(label);
-        let stored = Bytes::from(snapshot.to_stored());
-        for (number, chunk) in (0_u32..).zip(stored.chunks(CHUNK_BYTES)) {
-            self.txn.put(&path.number(number), &SnapshotChunk { data: stored.slice_ref(chunk) });
-        }
         let record = Label {
             created_at_ms: self.now_ms,
             generator_count: snapshot.generator_count(),
             key_count: snapshot.key_count(),
             member_count,
-            incarnation: header.incarnation,
-            number: header.last_snapshot + 1,
+            incarnation: self.incarnation()?,
+            number: 0,
         };
+        let (root_seed, stored) = (snapshot.root_seed(), snapshot.to_stored().into());
+        Ok(PreparedCut { record, root_seed, stored })
+    }
+
+    fn store_prepared(&mut self, label: &str, cut: PreparedCut) -> Result<SnapshotInfo> {
+        let (path, stored) = (self.path.text(label), cut.stored);
+        for (number, chunk) in (0_u32..).zip(stored.chunks(CHUNK_BYTES)) {
+            self.txn.put(&path.number(number), &SnapshotChunk { data: stored.slice_ref(chunk) });
+        }
+        let record = Label { number: self.header()?.last_snapshot + 1, ..cut.record };
         self.txn.put(&path, &record);
         self.update_header(|header| {
             header.snapshot_count += 1;
@@ -114,11 +170,11 @@ impl Run<'_, '_> {
     }
 
     /// The path of a snapshot that has to exist.
-    fn snapshot_path(&self, run: &str, label: &str) -> Result<Path> {
+    fn snapshot_path(&self, label: &str) -> Result<Path> {
         check_name("snapshot label", label)?;
-        let path = Path::run(run).text(label);
+        let path = self.path.text(label);
         let exists = self.txn.get::<Label>(&path)?.is_some();
-        ensure!(exists, NotFound, "run {run:?} has no snapshot {label:?}");
+        ensure!(exists, NotFound, "run {:?} has no snapshot {label:?}", self.name);
         Ok(path)
     }
 }

@@ -19,7 +19,7 @@ pub struct Transaction<'s> {
     fault: OnceCell<Error>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Savepoint(usize);
 
 impl<'s> Transaction<'s> {
@@ -51,7 +51,7 @@ impl<'s> Transaction<'s> {
         start: &[u8],
     ) -> impl Iterator<Item = Result<(Rest, R)>> {
         let prefix = prefix.key::<R>();
-        let found = self.overlay().scan(&[&prefix, start].concat(), &first_key_past(&prefix));
+        let found = self.overlay().scan(&[&prefix[..], start].concat(), &first_key_past(&prefix));
         found.map(move |entry| {
             self.note_fault(entry.and_then(|(key, value)| {
                 Ok((Rest::new(key.slice(prefix.len()..)), decode(value)?))
@@ -59,12 +59,16 @@ impl<'s> Transaction<'s> {
         })
     }
 
+    pub fn count<R: Record>(&self, prefix: &Path) -> Result<usize> {
+        self.scan_from::<R>(prefix, &[]).try_fold(0, |count, found| found.map(|_| count + 1))
+    }
+
     pub fn put<R: Record>(&mut self, path: &Path, record: &R) {
-        self.write(path.key::<R>().into(), Some(record.encode_to_vec().into()));
+        self.write(Bytes::copy_from_slice(&path.key::<R>()), Some(record.encode_to_vec().into()));
     }
 
     pub fn delete<R: Record>(&mut self, path: &Path) {
-        self.write(path.key::<R>().into(), None);
+        self.write(Bytes::copy_from_slice(&path.key::<R>()), None);
     }
 
     /// Deletes the records whose paths start with `prefix`, and counts them.

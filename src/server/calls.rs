@@ -1,28 +1,26 @@
-//! What every call on a run goes through: the incarnation check, retry bookkeeping and the log.
+//! What every call on a run goes through: the check of its caller and its incarnation, retry
+//! bookkeeping and the log. Services reach runs in no other way.
 
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tokio::sync::Semaphore;
 use tonic::{Response, Status};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::committer::Committer;
-use crate::error::Result;
-use crate::run::{Bank, CallId, Run};
-use crate::text::abridge;
+use super::access::Role;
+use super::committer::{Committer, Pace};
+use super::hosts::{Hosts, Place};
+use super::layers::Origin;
+use crate::error::{Result, error};
+use crate::model::RunInfo;
+use crate::run::{Bank, CallId, Page, PageRequest, Run};
+use crate::store::View;
 use crate::wire::{Reply, Request};
+use crate::{blocking, entropy};
 
-/// Calls that rewind or discard state. They are logged at `info`, and the rest at `debug`.
-const NOTABLE: [&str; 11] = [
-    "ManualSeed",
-    "Seed",
-    "SetState",
-    "ManualSeedAll",
-    "SeedAll",
-    "SetRngStateAll",
-    "DeleteGenerator",
-    "DeleteRun",
-    "DeleteSnapshot",
-    "RestoreSnapshot",
-    "ImportSnapshot",
-];
+/// Each holds a copy of a run in memory. Others wait their turn.
+const INSPECTIONS_AT_ONCE: usize = 2;
 
 pub type Answer<A> = Result<Response<A>, Status>;
 
@@ -30,14 +28,30 @@ pub type Answer<A> = Result<Response<A>, Status>;
 pub trait Command<Q: Request>: FnOnce(&mut Run, Q) -> Result<Q::Reply> + Send + 'static {}
 impl<Q: Request, F: FnOnce(&mut Run, Q) -> Result<Q::Reply> + Send + 'static> Command<Q> for F {}
 
+pub trait Job<T>: FnOnce(&mut Run) -> Result<T> + Send + 'static {}
+impl<T, F: FnOnce(&mut Run) -> Result<T> + Send + 'static> Job<T> for F {}
+
 #[derive(Clone)]
 pub struct Calls {
-    pub committer: Committer,
+    hosts: Arc<dyn Hosts>,
+    inspections: Arc<Semaphore>,
+}
+
+/// One caller's way to the runs.
+#[derive(Clone)]
+pub struct Call {
+    calls: Calls,
+    pub origin: Arc<Origin>,
 }
 
 impl Calls {
-    pub fn new(committer: Committer) -> Self {
-        Self { committer }
+    pub fn new(hosts: Arc<dyn Hosts>) -> Self {
+        Self { hosts, inspections: Semaphore::new(INSPECTIONS_AT_ONCE).into() }
+    }
+
+    pub fn accept<T>(&self, request: tonic::Request<T>) -> (Call, T) {
+        let origin = Origin::of(request.extensions()).clone();
+        (Call { calls: self.clone(), origin }, request.into_inner())
     }
 
     pub async fn unary<Q: Request>(
@@ -45,12 +59,32 @@ impl Calls {
         request: tonic::Request<Q>,
         command: impl Command<Q>,
     ) -> Answer<Q::Reply> {
-        Ok(Response::new(self.submit(request.into_inner(), command).await.await?))
+        let (call, request) = self.accept(request);
+        Ok(Response::new(call.command(Pace::Slow, request, command).await?))
+    }
+}
+
+impl Call {
+    pub async fn locate(&self, run: &str) -> Result<Place> {
+        self.calls.hosts.locate(self.origin.principal.check_run(run)?).await
     }
 
-    /// Queues the call behind all earlier ones, and returns its future reply.
-    pub async fn submit<Q: Request, F: Command<Q>>(
+    pub async fn command<Q: Request>(
         &self,
+        pace: Pace,
+        request: Q,
+        command: impl Command<Q>,
+    ) -> Result<Q::Reply> {
+        let committer = self.committer(request.run()).await?;
+        self.submit(&committer, pace, request, command).await
+    }
+
+    /// Queues the call behind all earlier ones at the place that [`locate`](Self::locate) gave,
+    /// and returns its future reply.
+    pub fn submit<Q: Request, F: Command<Q>>(
+        &self,
+        committer: &Committer,
+        pace: Pace,
         request: Q,
         command: F,
     ) -> impl Future<Output = Result<Q::Reply>> + use<Q, F> {
@@ -60,41 +94,112 @@ impl Calls {
             sequence: id.sequence,
             fingerprint: xxh3_64_with_seed(&request.encode_to_vec(), xxh3_64(Q::METHOD.as_bytes())),
         });
-        let run = abridge(request.run()).into_owned();
-        let reply = self.committer.submit(move |bank| apply(bank, request, call_id, command)).await;
-        async move {
-            let outcome = reply.await;
-            log(Q::METHOD, &run, &outcome);
+        let role = self.origin.principal.role;
+        let mut notable =
+            request.subject().map(|subject| self.notable(Q::METHOD, request.run(), subject));
+        let job = move |bank: &mut Bank| {
+            let (incarnation, mut done) = (request.incarnation(), None);
+            let outcome = bank.run(request.run()).and_then(|mut run| {
+                // A retry that is answered from its receipt does not get here, and is not logged.
+                let command = |run: &mut Run| {
+                    let mut reply = command(run, request)?;
+                    reply.set_incarnation(run.incarnation()?);
+                    done = notable.take();
+                    Ok(reply)
+                };
+                as_role(&mut run, role, |run| match call_id {
+                    Some(id) => run.command_once(id, incarnation, command),
+                    None => run.command(incarnation, command),
+                })
+            });
+            (outcome, done)
+        };
+        committer.submit(pace, job, |(outcome, done), _| {
+            done.into_iter().for_each(|log| log());
             outcome
+        })
+    }
+
+    /// For a step of a call that has no receipt of its own.
+    pub async fn on_run<T: Send + 'static>(
+        &self,
+        pace: Pace,
+        run: &str,
+        job: impl Job<T>,
+    ) -> Result<T> {
+        let (committer, name, role) =
+            (self.committer(run).await?, run.to_owned(), self.origin.principal.role);
+        committer.run(pace, move |bank| as_role(&mut bank.run(&name)?, role, job)).await
+    }
+
+    /// Runs `job` on the run as it is now, while other calls go on. What it writes is discarded.
+    pub async fn inspect<T: Send + 'static>(&self, run: &str, job: impl Job<T>) -> Result<T> {
+        let turn = self.calls.inspections.clone().acquire_owned().await;
+        let (place, name) =
+            (self.locate(run).await?, self.origin.principal.check_run(run)?.to_owned());
+        let view = match &place {
+            Place::Here(committer) => committer.view().await?,
+            Place::At(_) => self.calls.hosts.fetch(&name).await?,
+        };
+        let outcome = read(view, move |bank| {
+            let _turn = turn;
+            job(&mut bank.run(&name)?)
+        });
+        match (outcome.await?, place) {
+            (Err(damage), Place::Here(committer)) => {
+                committer.fail(damage.clone()).await;
+                Err(damage)
+            }
+            (outcome, _) => outcome?,
+        }
+    }
+
+    /// Lists only the caller's own runs.
+    pub async fn list_runs(&self, request: PageRequest) -> Result<Page<RunInfo>> {
+        let catalog = self.calls.hosts.catalog().await?;
+        let principal = self.origin.principal.clone();
+        read(catalog, move |bank| bank.list_runs(&request, |run| principal.may_reach(run)))
+            .await??
+    }
+
+    /// Returns what logs a call that has rewound or discarded state.
+    pub fn notable(
+        &self,
+        method: &'static str,
+        run: &str,
+        subject: String,
+    ) -> impl FnOnce() + Send + use<> {
+        let origin = self.origin.clone();
+        let run = origin.principal.check_run(run).unwrap_or_default().to_owned();
+        move || {
+            let (who, peer) = (&origin.principal.name, origin.link.peer);
+            let forwarded_for = origin.route.client.map(tracing::field::display);
+            tracing::info!(method, run, subject, who, %peer, forwarded_for, "done");
+        }
+    }
+
+    async fn committer(&self, run: &str) -> Result<Committer> {
+        match self.locate(run).await? {
+            Place::Here(committer) => Ok(committer),
+            Place::At(_) => Err(error!(Unavailable, "the run has moved to another server")),
         }
     }
 }
 
-fn apply<Q: Request>(
-    bank: &mut Bank,
-    request: Q,
-    call_id: Option<CallId>,
-    command: impl Command<Q>,
-) -> Result<Q::Reply> {
-    let mut run = bank.run(request.run())?;
-    let incarnation = request.incarnation();
-    let command = |run: &mut Run| {
-        let mut reply = command(run, request)?;
-        reply.set_incarnation(run.incarnation()?);
-        Ok(reply)
-    };
-    match call_id {
-        Some(id) => run.command_once(id, incarnation, command),
-        None => run.command(incarnation, command),
-    }
+fn as_role<T>(run: &mut Run, role: Role, step: impl FnOnce(&mut Run) -> Result<T>) -> Result<T> {
+    if role == Role::Reader { run.read_only(step) } else { step(run) }
 }
 
-fn log<A>(method: &str, run: &str, outcome: &Result<A>) {
-    match outcome {
-        Ok(_) if NOTABLE.contains(&method) => tracing::info!(method, run, "done"),
-        Ok(_) => tracing::debug!(method, run, "done"),
-        Err(cause) => {
-            tracing::debug!(method, run, reason = cause.kind().reason(), %cause, "refused")
-        }
-    }
+/// Gives the job's outcome, unless a record was unreadable.
+async fn read<T: Send + 'static>(
+    view: View,
+    job: impl FnOnce(&mut Bank) -> T + Send + 'static,
+) -> Result<Result<T>> {
+    blocking::run(move || {
+        let mut entropy = entropy::next_u64;
+        let mut bank = Bank::new(&*view, SystemTime::now(), &mut entropy);
+        let outcome = job(&mut bank);
+        bank.into_changes().map(|_| outcome)
+    })
+    .await
 }

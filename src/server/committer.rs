@@ -1,66 +1,156 @@
-//! Group commit. One thread owns the store. It applies every job that is waiting, makes their
+//! Group commit. One task owns the store. It applies every job that is waiting, makes their
 //! changes durable together, and only then releases their replies, those of reads included.
 
-use std::thread;
-use std::time::SystemTime;
+use std::collections::VecDeque;
+use std::iter;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
 
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::yield_now;
+use tokio::time::sleep;
 
-use crate::entropy;
-use crate::error::{Error, Result, error};
-use crate::run::Bank;
-use crate::store::Store;
+use super::metrics::Metrics;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::limits::QUEUED_COMMANDS;
+use crate::run::{Bank, Changes};
+use crate::store::{Store, View};
+use crate::{blocking, entropy};
 
-/// Past this many waiting jobs, callers wait to enqueue.
-const QUEUE_LENGTH: usize = 4096;
 const GROUP_LENGTH: usize = 1024;
+/// A group takes no more jobs once its slow ones have run this long.
+const GROUP_TIME: Duration = Duration::from_millis(10);
+/// The longest that a group waits for other tasks to add to it.
+const GATHERING_TIME: Duration = Duration::from_millis(2);
+/// A yield that takes longer than this has found other tasks to run.
+const IDLE_YIELD: Duration = Duration::from_micros(15);
+const SESSION_SWEEP: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pace {
+    /// Takes microseconds, and so is applied on a thread that also serves connections.
+    Quick,
+    /// May take time in proportion to its run.
+    Slow,
+}
 
 /// Applies a command, and returns what releases its reply.
-type Job = Box<dyn FnOnce(&mut Bank) -> Release + Send>;
-type Release = Box<dyn FnOnce()>;
+type Apply = Box<dyn FnOnce(&mut Bank) -> Release + Send>;
+type Release = Box<dyn FnOnce(&dyn Fn() -> View) + Send>;
 
 enum Task {
-    Apply(Job),
-    Stop,
+    Apply(Pace, Apply, Queued),
+    /// With the failure that calls for it, if any.
+    Stop(Result<()>),
 }
+
+/// Counts in the queue's depth.
+struct Queued(Gauge);
 
 #[derive(Clone)]
-pub struct Committer {
+pub struct Committer(Arc<Shared>);
+
+struct Shared {
     queue: mpsc::Sender<Task>,
+    depth: Gauge,
+    ending: Ending,
 }
 
+/// Set before any reply is dropped, so that its caller can learn why.
+type Ending = Arc<OnceLock<Result<()>>>;
+
 impl Committer {
-    /// The receiver hears how the thread ended, once it has let go of the store.
-    pub fn start(store: impl Store + 'static) -> (Self, oneshot::Receiver<Result<()>>) {
-        let (queue, tasks) = mpsc::channel(QUEUE_LENGTH);
-        let (finish, finished) = oneshot::channel();
-        thread::spawn(move || finish.send(commit_groups(store, tasks)));
-        (Self { queue }, finished)
+    pub fn start(store: impl Store, metrics: Arc<Metrics>) -> Self {
+        let (queue, tasks) = mpsc::channel(QUEUED_COMMANDS);
+        let (depth, ending) = (metrics.queue_depth.clone(), Ending::default());
+        let (waiting, releases) = Default::default();
+        tokio::spawn(Worker { store, tasks, waiting, releases, metrics }.run(ending.clone()));
+        let committer = Self(Arc::new(Shared { queue, depth, ending }));
+        tokio::spawn(committer.clone().expire_sessions());
+        committer
     }
 
     /// Takes a place in the queue, which fixes the job's order, and returns its future reply.
-    pub async fn submit<T, F>(&self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
+    /// `finish` runs once the job is durable, even if nobody is waiting any more.
+    pub fn submit<A, T, J, F>(
+        &self,
+        pace: Pace,
+        job: J,
+        finish: F,
+    ) -> impl Future<Output = Result<T>> + use<A, T, J, F>
     where
+        A: Send + 'static,
         T: Send + 'static,
-        F: FnOnce(&mut Bank) -> Result<T> + Send + 'static,
+        J: FnOnce(&mut Bank) -> A + Send + 'static,
+        F: FnOnce(A, &dyn Fn() -> View) -> Result<T> + Send + 'static,
     {
         let (send_reply, reply) = oneshot::channel();
-        let job: Job = Box::new(|bank| {
-            let outcome = job(bank);
-            Box::new(|| _ = send_reply.send(outcome))
+        let apply: Apply = Box::new(|bank| {
+            let applied = job(bank);
+            Box::new(|view| _ = send_reply.send(finish(applied, view)))
         });
-        // If the thread is gone, the job is dropped and `reply` reports it.
-        _ = self.queue.send(Task::Apply(job)).await;
-        async { reply.await.unwrap_or_else(|_| Err(stopping())) }
+        let Shared { queue, depth, ending } = &*self.0;
+        let queued = queue.try_send(Task::Apply(pace, apply, Queued::new(depth)));
+        let is_full = matches!(queued, Err(mpsc::error::TrySendError::Full(_)));
+        let ending = ending.clone();
+        async move {
+            reply.await.unwrap_or_else(|_| match ending.get() {
+                _ if is_full => Err(error!(
+                    Overloaded,
+                    "the limit of {QUEUED_COMMANDS} calls that wait for the store has been reached"
+                )),
+                Some(Err(cause)) if cause.kind() == ErrorKind::Unavailable => Err(cause.clone()),
+                Some(Err(_)) => Err(error!(Unavailable, "the server's store has failed")),
+                _ => Err(stopping()),
+            })
+        }
     }
 
-    /// Asks the thread to finish the jobs before this request and close the store.
-    pub async fn stop(&self) {
-        _ = self.queue.send(Task::Stop).await;
+    pub fn run<T, J>(&self, pace: Pace, job: J) -> impl Future<Output = Result<T>> + use<T, J>
+    where
+        T: Send + 'static,
+        J: FnOnce(&mut Bank) -> Result<T> + Send + 'static,
+    {
+        self.submit(pace, job, |outcome, _| outcome)
     }
 
-    pub async fn stopped(&self) {
-        self.queue.closed().await;
+    /// The records after every job that has been submitted so far.
+    pub async fn view(&self) -> Result<View> {
+        self.submit(Pace::Quick, |_| (), |(), view| Ok(view())).await
+    }
+
+    /// Finishes the jobs before this request, and closes the store.
+    pub async fn stop(&self) -> Result<()> {
+        _ = self.0.queue.send(Task::Stop(Ok(()))).await;
+        self.stopped().await
+    }
+
+    /// Stops without closing the store, as for damage that was found through a view.
+    pub async fn fail(&self, cause: Error) {
+        _ = self.0.queue.send(Task::Stop(Err(cause))).await;
+    }
+
+    /// How it ended, once it has let go of the store.
+    pub async fn stopped(&self) -> Result<()> {
+        self.0.queue.closed().await;
+        self.0.ending.get().cloned().unwrap_or_else(|| Err(error!(Internal, "a command panicked")))
+    }
+
+    #[cfg(feature = "etcd")]
+    pub fn is_running(&self) -> bool {
+        self.0.ending.get().is_none() && !self.0.queue.is_closed()
+    }
+
+    /// Waits before the first sweep, so that callers who sat out a long outage can still retry.
+    async fn expire_sessions(self) {
+        loop {
+            tokio::select! {
+                _ = self.stopped() => return,
+                // It can only fail with the store, which its owner hears of.
+                () = sleep(SESSION_SWEEP) => drop(self.run(Pace::Slow, |bank| bank.expire_sessions()).await),
+            }
+        }
     }
 }
 
@@ -68,27 +158,93 @@ pub fn stopping() -> Error {
     error!(Unavailable, "the server is stopping")
 }
 
-/// On a failure, every reply not yet released is dropped, and so never claims anything.
-fn commit_groups(mut store: impl Store, mut tasks: mpsc::Receiver<Task>) -> Result<()> {
-    let mut entropy = entropy::next_u64;
-    let mut group = Vec::new();
-    let mut stop = false;
-    while !stop && tasks.blocking_recv_many(&mut group, GROUP_LENGTH) > 0 {
-        let mut bank = Bank::new(&store, SystemTime::now(), &mut entropy);
-        let mut releases = Vec::with_capacity(group.len());
-        for task in group.drain(..) {
-            match task {
-                Task::Apply(job) => releases.push(job(&mut bank)),
-                Task::Stop => stop = true,
+struct Worker<S> {
+    /// Declared before the queue, whose closing says that the store has been let go of.
+    store: S,
+    tasks: mpsc::Receiver<Task>,
+    waiting: VecDeque<Task>,
+    releases: Vec<Release>,
+    metrics: Arc<Metrics>,
+}
+
+impl<S: Store> Worker<S> {
+    /// On a failure, every reply not yet released is dropped, and so never claims anything.
+    async fn run(mut self, ending: Ending) {
+        let outcome = self.commit_groups().await;
+        if outcome.is_err() {
+            self.metrics.commit_failures.inc();
+        }
+        _ = ending.set(outcome);
+    }
+
+    async fn commit_groups(&mut self) -> Result<()> {
+        loop {
+            self.gather().await;
+            if let Some(Task::Stop(cause)) = self.waiting.front() {
+                cause.clone()?;
+                return self.store.close().await;
+            }
+            let is_slow = |task: &Task| matches!(task, Task::Apply(Pace::Slow, ..));
+            let changes = match self.waiting.iter().any(is_slow) {
+                true => blocking::in_place(|| self.apply_group())?,
+                false => self.apply_group()?,
+            };
+            let (writes, started) = (!changes.is_empty(), Instant::now());
+            self.store.commit(changes).await?;
+            if writes {
+                self.metrics.sync_seconds.observe(started.elapsed().as_secs_f64());
+                self.metrics.batch_size.observe(self.releases.len() as f64);
+            }
+            self.releases.drain(..).for_each(|release| release(&|| self.store.view()));
+        }
+    }
+
+    /// Lets the other tasks run until they have nothing to do: they send the last group's replies,
+    /// and read the requests that can still share this one's sync. It never waits for a caller.
+    async fn gather(&mut self) {
+        if self.waiting.is_empty() {
+            self.waiting.push_back(self.tasks.recv().await.unwrap_or(Task::Stop(Ok(()))));
+        }
+        let started = Instant::now();
+        let mut yielded = started;
+        while self.waiting.len() < GROUP_LENGTH && yielded - started < GATHERING_TIME {
+            yield_now().await;
+            let (before, now) = (self.waiting.len(), Instant::now());
+            let arrived = iter::from_fn(|| self.tasks.try_recv().ok());
+            self.waiting.extend(arrived.take(GROUP_LENGTH - before));
+            if self.waiting.len() == before && now - yielded < IDLE_YIELD {
+                break;
+            }
+            yielded = now;
+        }
+    }
+
+    fn apply_group(&mut self) -> Result<Changes> {
+        let (mut entropy, started) = (entropy::next_u64, Instant::now());
+        let mut bank = Bank::new(self.store.records(), SystemTime::now(), &mut entropy);
+        while let Some(Task::Apply(pace, apply, _queued)) =
+            self.waiting.pop_front_if(|task| matches!(task, Task::Apply(..)))
+        {
+            self.releases.push(apply(&mut bank));
+            if pace == Pace::Slow && started.elapsed() > GROUP_TIME {
+                break;
             }
         }
-        let changes = bank.into_changes()?;
-        if !changes.is_empty() {
-            store.commit(changes)?;
-        }
-        releases.into_iter().for_each(|release| release());
+        bank.into_changes()
     }
-    store.close()
+}
+
+impl Queued {
+    fn new(depth: &Gauge) -> Self {
+        depth.inc();
+        Self(depth.clone())
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
 }
 
 #[cfg(test)]

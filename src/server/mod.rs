@@ -1,186 +1,132 @@
-//! The gRPC server. A call goes from its service through [`Calls`] to the [`Committer`], which
-//! applies it to its run, commits, and only then replies.
+//! The gRPC server. A call goes through the [layers] to its [service](services), and from there
+//! through [`Calls`] to the [committer] of its run, which applies it, commits, and only then replies.
 
-mod audit_service;
+mod access;
 mod calls;
-mod checkpoint_service;
-mod collective;
+#[cfg(feature = "etcd")]
+mod cluster;
 mod committer;
-mod derivation_service;
-mod device_service;
-mod gatherings;
-mod generator_service;
-mod reservations;
-mod run_service;
-mod sample_service;
-mod session_service;
-mod snapshot_service;
+mod exporter;
+mod health;
+mod hosts;
+mod layers;
+mod link;
+mod listener;
+mod methods;
+mod metrics;
+mod peer;
+mod quota;
+mod services;
+mod settings;
 
-use std::io;
-use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
+use access::Tokens;
 use calls::Calls;
-use committer::Committer;
-use futures_util::{Stream, StreamExt};
-use gatherings::Gatherings;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::time::{sleep, timeout};
+use health::Health;
+use hosts::{Hosts, Single};
+use link::Capacity;
+use listener::{Grpc, Port, resolve};
+use metrics::Metrics;
+use sd_notify::NotifyState;
+pub use settings::Settings;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
-use tonic::server::NamedService;
-use tonic::service::Routes;
-use tonic::transport::server::TcpIncoming;
-use tonic_health::ServingStatus;
-use tonic_health::server::{HealthReporter, health_reporter};
 
-use crate::error::{Result, error};
-use crate::limits::MESSAGE_BYTES;
-use crate::run::{Claim, Contribution};
+use crate::error::Result;
 use crate::store::EmbeddedStore;
-use crate::wire::pb::{
-    self, audit_service_server::AuditServiceServer,
-    checkpoint_service_server::CheckpointServiceServer,
-    derivation_service_server::DerivationServiceServer, device_service_server::DeviceServiceServer,
-    generator_service_server::GeneratorServiceServer, run_service_server::RunServiceServer,
-    sample_service_server::SampleServiceServer, session_service_server::SessionServiceServer,
-    snapshot_service_server::SnapshotServiceServer,
-};
-
-/// How long calls in progress get to finish once the server is told to stop.
-const DRAIN: Duration = Duration::from_secs(3);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
-const SESSION_SWEEP: Duration = Duration::from_secs(300);
-/// How often to look for peers that vanished without closing their connections.
-const KEEPALIVE: Duration = Duration::from_secs(60);
-
-/// Implements every service.
-#[derive(Clone)]
-struct Service {
-    calls: Calls,
-    stopping: CancellationToken,
-    checkpoints: Arc<Gatherings<Contribution, pb::CheckpointResponse>>,
-    resumes: Arc<Gatherings<Claim, pb::ResumeResponse>>,
-}
 
 /// Serves until `stop` completes, which is a success, or until the store fails.
-pub async fn serve(listen: &str, data_dir: &Path, stop: impl Future<Output = ()>) -> Result<()> {
-    let store = EmbeddedStore::open(data_dir)?;
-    let (listener, address) = bind(listen).await?;
-    let (committer, finished) = Committer::start(store);
-    let stopping = CancellationToken::new();
+pub async fn serve(settings: &Settings, stop: impl Future<Output = ()>) -> Result<()> {
+    let mut stop = std::pin::pin!(stop);
+    let address = resolve(&settings.listen).await?;
+    settings.check(address)?;
+    let tokens = settings.tokens.as_deref().map(Tokens::load).transpose()?;
+    let tls = settings.tls()?.map(|config| TlsAcceptor::from(Arc::new(config)));
+    let is_cluster = !settings.etcd.urls.is_empty();
+    let metrics = Arc::new(Metrics::new(if is_cluster { "etcd" } else { "embedded" }));
 
-    let (health, health_service) = health_reporter();
-    report(&health, ServingStatus::Serving).await;
-    let service = Service {
-        calls: Calls::new(committer.clone()),
-        stopping: stopping.clone(),
-        checkpoints: Gatherings::new(),
-        resumes: Gatherings::new(),
+    let port = Port::bind(address)?;
+    let (health_port, metrics_port) =
+        (bind(&settings.health_listen).await?, bind(&settings.metrics_listen).await?);
+    let hosts: Arc<dyn Hosts> = if is_cluster {
+        tokio::select! {
+            joined = join_cluster(settings, port.address, metrics.clone()) => joined?,
+            () = &mut stop => return Ok(()),
+        }
+    } else {
+        let store = EmbeddedStore::open(settings.data_dir())?;
+        Arc::new(Single::start(store, settings.data_dir().into(), metrics.clone()))
     };
-    let server = tonic::transport::Server::builder()
-        .http2_keepalive_interval(Some(KEEPALIVE))
-        .add_routes(routes(service).add_service(health_service))
-        .serve_with_incoming_shutdown(connections(listener), stopping.clone().cancelled_owned());
-    let server = tokio::spawn(server);
-    tracing::info!(%address, data_dir = %data_dir.display(), "listening");
-    if !address.ip().is_loopback() {
-        tracing::warn!(
-            "there is no authentication: anyone who can reach {address} can change any run"
-        );
-    }
+    let listener = port.open()?;
+    let health_listener = health_port.map(Port::open).transpose()?;
+    let metrics_listener = metrics_port.map(Port::open).transpose()?;
+    tracing::info!(
+        address = %listener.address,
+        health_address = health_listener.as_ref().map(|it| display(it.address)),
+        metrics_address = metrics_listener.as_ref().map(|it| display(it.address)),
+        data_dir = (!is_cluster).then(|| display(settings.data_dir().display())),
+        tls = tls.is_some(),
+        tokens = tokens.is_some(),
+        "listening"
+    );
+    settings.warn(address);
 
-    tokio::select! {
-        () = stop => tracing::info!("draining"),
-        () = committer.stopped() => tracing::error!("the store has failed"),
-        () = expire_sessions(&committer) => {}
+    let (health, stopping) = (Health::new(metrics.clone()).await, CancellationToken::new());
+    let routes =
+        services::all(Calls::new(hosts.clone()), metrics.clone(), stopping.clone(), &health);
+    let stack = layers::stack(routes, metrics.clone(), tokens, is_cluster.then(|| hosts.clone()));
+    let capacity = Capacity::new();
+    let grpc = Grpc { stack, tls, capacity: capacity.clone(), stopping: stopping.clone() };
+    let connections = tokio::spawn(listener.serve(grpc));
+    // These two answer until the process ends.
+    if let Some(listener) = health_listener {
+        let stack = layers::stack(services::public(&health), metrics.clone(), None, None);
+        let (capacity, stopping) = (Capacity::new(), CancellationToken::new());
+        tokio::spawn(listener.serve(Grpc { stack, tls: None, capacity, stopping }));
     }
-    report(&health, ServingStatus::NotServing).await;
+    if let Some(listener) = metrics_listener {
+        tokio::spawn(exporter::export(listener, metrics, capacity));
+    }
+    _ = sd_notify::notify(&[NotifyState::Ready]);
+
+    let outcome = tokio::select! {
+        () = stop => Ok(()),
+        failure = hosts.watch(&health) => Err(failure),
+    };
+    match &outcome {
+        Ok(()) => tracing::info!("draining"),
+        Err(cause) => tracing::error!(%cause, "the store has failed"),
+    }
+    _ = sd_notify::notify(&[NotifyState::Stopping]);
+    health.report(false).await;
     stopping.cancel();
-    if timeout(DRAIN, server).await.is_err() {
-        tracing::warn!("dropping the connections that are still open");
-    }
-    committer.stop().await;
-    finished.await.map_err(|_| error!(Internal, "the commit thread panicked"))??;
+    hosts.hand_over().await;
+    _ = connections.await;
+    outcome.and(hosts.close().await)?;
     tracing::info!("stopped");
     Ok(())
 }
 
-async fn bind(listen: &str) -> Result<(TcpListener, SocketAddr)> {
-    let listener = TcpListener::bind(listen).await;
-    listener
-        .and_then(|listener| listener.local_addr().map(|address| (listener, address)))
-        .map_err(|cause| error!(Io, "cannot listen on {listen}: {cause}"))
-}
-
-/// Pauses after a failure to accept, which repeats at once while descriptors are short.
-fn connections(listener: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
-    TcpIncoming::from(listener).with_nodelay(Some(true)).then(async |accepted| {
-        if let Err(cause) = &accepted {
-            tracing::warn!(%cause, "cannot accept a connection");
-            sleep(ACCEPT_PAUSE).await;
-        }
-        accepted
-    })
-}
-
-fn routes(service: Service) -> Routes {
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .include_reflection_service(false)
-            .register_encoded_file_descriptor_set(pb::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(
-                tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
-            )
-            // Lets grpcurl print error details.
-            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
-    };
-    let built_in = "the descriptors come from the build";
-    Routes::new(reflection().build_v1().expect(built_in))
-        .add_service(reflection().build_v1alpha().expect(built_in))
-        .add_service(
-            GeneratorServiceServer::new(service.clone()).max_decoding_message_size(MESSAGE_BYTES),
-        )
-        .add_service(
-            DeviceServiceServer::new(service.clone()).max_decoding_message_size(MESSAGE_BYTES),
-        )
-        .add_service(
-            SnapshotServiceServer::new(service.clone()).max_decoding_message_size(MESSAGE_BYTES),
-        )
-        .add_service(CheckpointServiceServer::new(service.clone()))
-        .add_service(AuditServiceServer::new(service.clone()))
-        .add_service(DerivationServiceServer::new(service.clone()))
-        .add_service(SampleServiceServer::new(service.clone()))
-        .add_service(RunServiceServer::new(service.clone()))
-        .add_service(SessionServiceServer::new(service))
-}
-
-async fn report(health: &HealthReporter, status: ServingStatus) {
-    let whole_server = "";
-    for name in [
-        whole_server,
-        GeneratorServiceServer::<Service>::NAME,
-        DeviceServiceServer::<Service>::NAME,
-        SnapshotServiceServer::<Service>::NAME,
-        CheckpointServiceServer::<Service>::NAME,
-        AuditServiceServer::<Service>::NAME,
-        DerivationServiceServer::<Service>::NAME,
-        SampleServiceServer::<Service>::NAME,
-        RunServiceServer::<Service>::NAME,
-        SessionServiceServer::<Service>::NAME,
-    ] {
-        health.set_service_status(name, status).await;
+async fn bind(address: &Option<String>) -> Result<Option<Port>> {
+    match address {
+        Some(address) => Port::bind(resolve(address).await?).map(Some),
+        None => Ok(None),
     }
 }
 
-/// Waits before the first sweep, so that callers who sat out a long outage can still retry.
-async fn expire_sessions(committer: &Committer) {
-    loop {
-        sleep(SESSION_SWEEP).await;
-        // It can only fail with the store, which stops the server by itself.
-        _ = committer.submit(|bank| bank.expire_sessions()).await.await;
-    }
+#[cfg(feature = "etcd")]
+use cluster::join as join_cluster;
+
+#[cfg(not(feature = "etcd"))]
+async fn join_cluster(
+    _: &Settings,
+    _: std::net::SocketAddr,
+    _: Arc<Metrics>,
+) -> Result<Arc<dyn Hosts>> {
+    Err(crate::error::error!(
+        InvalidArgument,
+        "this seedbank was built without etcd support; install protoc, and in the source folder \
+         run `cargo install --path . --features etcd`"
+    ))
 }

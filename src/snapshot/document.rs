@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
+use super::canonical;
 use super::contents::Contents;
 use crate::error::{Error, Result, ensure, error};
 use crate::rng::DERIVATION_VERSION;
@@ -20,16 +20,16 @@ const FORMAT_VERSION: u32 = 1;
 pub struct Document {
     /// Read by way of `Preamble`, and written by `Checksummed`.
     #[serde(default, skip_serializing, rename = "sha256")]
-    _sha256: serde::de::IgnoredAny,
-    /// Computed at most once, since the canonical form of a large run takes seconds.
+    pub(super) _sha256: serde::de::IgnoredAny,
+    /// Computed at most once, since it reads the whole run.
     #[serde(skip)]
-    digest: OnceLock<String>,
-    format: String,
+    pub(super) digest: OnceLock<String>,
+    pub(super) format: String,
     pub format_version: u32,
     pub run: String,
     #[serde(deserialize_with = "Option::deserialize")]
     pub label: Option<String>,
-    created_at: String,
+    pub(super) created_at: String,
     pub derivation_version: u32,
     pub contents: Contents,
 }
@@ -96,10 +96,7 @@ impl Document {
 
     /// The hash of the RFC 8785 form of everything but the `sha256` field.
     pub fn sha256(&self) -> &str {
-        self.digest.get_or_init(|| {
-            let canonical = serde_json_canonicalizer::to_vec(self).expect("map keys are strings");
-            hex::encode(Sha256::digest(canonical))
-        })
+        self.digest.get_or_init(|| canonical::sha256(self))
     }
 
     pub fn created_at(&self) -> Result<SystemTime> {

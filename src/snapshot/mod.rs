@@ -1,5 +1,6 @@
 //! A consistent cut of one run, and its JSON form. `docs/snapshots.md` specifies the format.
 
+mod canonical;
 pub(crate) mod contents;
 mod decimal;
 mod diff;
@@ -34,9 +35,12 @@ impl Snapshot {
 
     /// Reads the JSON form, however it has been indented, sorted or re-encoded since.
     pub fn from_json(bytes: &[u8]) -> Result<Self> {
-        let document = Document::from_checksummed(bytes)?;
-        validate::check(&document)?;
-        Ok(Self { document })
+        let snapshot = Self { document: Document::from_checksummed(bytes)? };
+        snapshot.validate().map(|()| snapshot)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        validate::check(&self.document)
     }
 
     /// The JSON form, indented and with its checksum.

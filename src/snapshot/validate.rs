@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use super::contents::{Contents, Generator, Key, State};
 use super::document::Document;
 use crate::error::{Result, ensure, error};
-use crate::limits::STATE_SLOTS;
+use crate::limits::{GENERATORS_PER_RUN, KEYS_PER_STATE, STATE_SLOTS};
 use crate::model::names::{check_key, check_name, check_node};
 use crate::model::{GeneratorKind, Reservation, check_device_counts, device_type};
 use crate::rng::DERIVATION_VERSION;
@@ -31,6 +31,11 @@ fn check_document(document: &Document) -> Result<()> {
     for member in document.contents.members.iter().flatten() {
         member.attachment()?.check()?;
     }
+    ensure!(
+        document.contents.generators.len() as u64 <= GENERATORS_PER_RUN,
+        InvalidSnapshot,
+        "it has over {GENERATORS_PER_RUN} generators, which is the limit"
+    );
     let mut seen = BTreeSet::new();
     for generator in &document.contents.generators {
         let kind = generator.id.kind()?;
@@ -84,6 +89,11 @@ fn check_generator(kind: &GeneratorKind, generator: &Generator) -> Result<()> {
 
 fn check_state(state: &State) -> Result<()> {
     state.moved_engine()?;
+    ensure!(
+        state.keys.len() as u64 <= KEYS_PER_STATE,
+        InvalidSnapshot,
+        "a state has over {KEYS_PER_STATE} keys, which is the limit"
+    );
     let mut ranges = Vec::with_capacity(state.keys.len());
     for (name, key) in &state.keys {
         check_key("key", name)?;

@@ -5,26 +5,26 @@
 //! page a fresh checksum. So each page's hash is kept in memory from the time it is first read,
 //! which is during that verification, or last written.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, MutexGuard};
 
 use redb::{BackendError, StorageBackend};
 use xxhash_rust::xxh3::xxh3_64;
+
+use super::medium::Medium;
 
 /// redb reads and writes whole pages, apart from its header, which it reads only on opening.
 const PAGE_BYTES: usize = 4096;
 
 #[derive(Debug)]
 pub struct CheckedFile {
-    file: File,
+    file: Box<dyn Medium>,
     /// By page number.
     hashes: Mutex<Vec<Option<u64>>>,
 }
 
 impl CheckedFile {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: Box<dyn Medium>) -> Self {
         Self { file, hashes: Mutex::default() }
     }
 
@@ -39,7 +39,7 @@ impl CheckedFile {
 
 impl StorageBackend for CheckedFile {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        self.file.read_exact_at(out, offset)?;
+        self.file.read(offset, out)?;
         let mut hashes = self.hashes(offset as usize + out.len());
         for (page, hash) in whole_pages(offset as usize, out) {
             if *hashes[page].get_or_insert(hash) != hash {
@@ -54,7 +54,7 @@ impl StorageBackend for CheckedFile {
         let mut hashes = self.hashes(end);
         hashes[start / PAGE_BYTES..end.div_ceil(PAGE_BYTES)].fill(None);
         whole_pages(start, data).for_each(|(page, hash)| hashes[page] = Some(hash));
-        Ok(self.file.write_all_at(data, offset)?)
+        Ok(self.file.write(offset, data)?)
     }
 
     fn set_len(&self, length: u64) -> Result<(), BackendError> {
@@ -63,11 +63,11 @@ impl StorageBackend for CheckedFile {
     }
 
     fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.file.metadata()?.len())
+        Ok(self.file.len()?)
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        Ok(self.file.sync_data()?)
+        Ok(self.file.sync()?)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::iter;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use redb::{
@@ -10,6 +11,7 @@ use redb::{
 };
 
 use super::checked_file::CheckedFile;
+use super::directory::StoreFile;
 use super::{damaged, failed};
 use crate::error::{Error, Result, ensure};
 use crate::run::{Changes, Records, Scan};
@@ -18,7 +20,6 @@ const FORMAT_VERSION: u64 = 1;
 
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
-type Reader = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
 #[derive(Clone, Copy)]
 pub struct Meta {
@@ -32,9 +33,14 @@ pub struct Meta {
 pub struct Checkpoint {
     path: PathBuf,
     meta: Meta,
-    /// Declared before the database, which must be dropped last to close cleanly.
-    reader: Reader,
     database: Database,
+}
+
+/// The records of one checkpoint. redb keeps their pages for as long as this lasts.
+#[derive(Clone)]
+pub struct Reader {
+    path: PathBuf,
+    table: Arc<ReadOnlyTable<&'static [u8], &'static [u8]>>,
 }
 
 impl Checkpoint {
@@ -50,21 +56,24 @@ impl Checkpoint {
     }
 
     /// Opens the database after verifying all of it.
-    pub fn open(path: &Path, cache_bytes: usize) -> Result<Self> {
-        let file = File::options().read(true).write(true).open(path);
-        let file = file.map_err(|cause| failed("open", path, cause))?;
+    pub fn open(StoreFile { path, medium }: StoreFile, cache_bytes: usize) -> Result<Self> {
         // redb would take an empty file for a new database.
-        if file.metadata().is_ok_and(|metadata| metadata.len() == 0) {
-            return Err(damaged(path, "it is empty"));
+        if medium.len().is_ok_and(|length| length == 0) {
+            return Err(damaged(&path, "it is empty"));
         }
         let database = Database::builder()
             .set_cache_size(cache_bytes)
             .set_check_integrity_on_open(true)
-            .create_with_backend(CheckedFile::new(file))
-            .map_err(|cause| classify("read", path, cause))?;
-        let meta = read_meta(&database, path)?;
-        let reader = reader(&database).map_err(|cause| classify("read", path, cause))?;
-        Ok(Self { path: path.to_owned(), meta, reader, database })
+            .create_with_backend(CheckedFile::new(medium))
+            .map_err(|cause| classify("read", &path, cause))?;
+        let meta = read_meta(&database, &path)?;
+        Ok(Self { path, meta, database })
+    }
+
+    pub fn reader(&self) -> Result<Reader> {
+        let open = || Ok::<_, redb::Error>(self.database.begin_read()?.open_table(RECORDS)?);
+        let table = open().map_err(|cause| classify("read", &self.path, cause))?;
+        Ok(Reader { path: self.path.clone(), table: Arc::new(table) })
     }
 
     pub fn meta(&self) -> Meta {
@@ -74,21 +83,19 @@ impl Checkpoint {
     /// Durably applies `changes`, which bring the database up to commit `sequence`.
     pub fn advance(&mut self, sequence: u64, changes: &Changes) -> Result<()> {
         self.meta.sequence = sequence;
-        self.reader = commit(&self.database, self.meta, changes)
-            .and_then(|()| reader(&self.database))
-            .map_err(|cause| classify("write", &self.path, cause))?;
-        Ok(())
+        commit(&self.database, self.meta, changes)
+            .map_err(|cause| classify("write", &self.path, cause))
     }
 }
 
-impl Records for Checkpoint {
+impl Records for Reader {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let found = self.reader.get(key).map_err(|cause| classify("read", &self.path, cause))?;
+        let found = self.table.get(key).map_err(|cause| classify("read", &self.path, cause))?;
         Ok(found.map(|value| Bytes::copy_from_slice(value.value())))
     }
 
     fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        match self.reader.range(start..end) {
+        match self.table.range(start..end) {
             Ok(range) => Box::new(range.map(|found| {
                 let (key, value) = found.map_err(|cause| classify("read", &self.path, cause))?;
                 Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
@@ -143,10 +150,6 @@ fn read_meta(database: &Database, path: &Path) -> Result<Meta> {
         journal_sectors: field("journal_sectors")?,
         sequence: field("sequence")?,
     })
-}
-
-fn reader(database: &Database) -> Result<Reader, redb::Error> {
-    Ok(database.begin_read()?.open_table(RECORDS)?)
 }
 
 /// Tells a file that cannot be reached from one whose contents are wrong.

@@ -1,19 +1,42 @@
 //! The data directory: its lock, its file names, and creating it in one step.
 
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::{Checkpoint, Meta};
+use super::direct_file::DirectFile;
 use super::journal::Journal;
+use super::medium::{Medium, Rehearsal};
 use super::{damaged, failed};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::files::parent_directory;
 
-/// A data directory that holds a store, and that no other process is using.
+pub const CHECKPOINT: &str = "state.redb";
+pub const JOURNAL: &str = "journal";
+
+/// A data directory that no other process is using.
 pub struct Directory {
     path: PathBuf,
     /// Holds the lock, which the kernel drops with the process.
     handle: File,
+}
+
+pub struct Files {
+    pub checkpoint: StoreFile,
+    pub journal: StoreFile,
+}
+
+pub struct StoreFile {
+    /// For messages.
+    pub path: PathBuf,
+    pub medium: Box<dyn Medium>,
+}
+
+/// The bytes that a store's files take.
+pub fn size(directory: &Path) -> u64 {
+    let files = [CHECKPOINT, JOURNAL].map(|name| fs::metadata(directory.join(name)));
+    files.into_iter().flatten().map(|metadata| metadata.len()).sum()
 }
 
 impl Directory {
@@ -21,6 +44,15 @@ impl Directory {
     pub fn open(path: &Path, journal_sectors: u64) -> Result<Self> {
         fs::create_dir_all(path)
             .map_err(|cause| failed("create the data directory", path, cause))?;
+        let directory = Self::lock(path)?;
+        if !exists(&directory.checkpoint())? {
+            directory.create_store(journal_sectors)?;
+        }
+        Ok(directory)
+    }
+
+    pub fn lock(path: &Path) -> Result<Self> {
+        ensure!(path.is_dir(), NotFound, "there is no directory {}", path.display());
         let handle = File::open(path).map_err(|cause| failed("open", path, cause))?;
         handle.try_lock().map_err(|cause| match cause {
             TryLockError::WouldBlock => {
@@ -28,19 +60,35 @@ impl Directory {
             }
             TryLockError::Error(cause) => failed("lock", path, cause),
         })?;
-        let directory = Self { path: path.to_owned(), handle };
-        if !exists(&directory.checkpoint())? {
-            directory.create_store(journal_sectors)?;
-        }
-        Ok(directory)
+        Ok(Self { path: path.to_owned(), handle })
     }
 
-    pub fn checkpoint(&self) -> PathBuf {
-        self.path.join("state.redb")
+    pub fn files(&self) -> Result<Files> {
+        Ok(Files {
+            checkpoint: open(self.checkpoint(), |path| {
+                File::options().read(true).write(true).open(path)
+            })?,
+            journal: open(self.journal(), DirectFile::open)?,
+        })
     }
 
-    pub fn journal(&self) -> PathBuf {
-        self.path.join("journal")
+    /// The files, opened for reading alone.
+    pub fn rehearsal(&self) -> Result<Files> {
+        let has_store = exists(&self.checkpoint())? || exists(&self.journal())?;
+        ensure!(has_store, NotFound, "{} is not a data directory", self.path.display());
+        let rehearsal = |path: &Path| Rehearsal::new(File::open(path)?);
+        Ok(Files {
+            checkpoint: open(self.checkpoint(), rehearsal)?,
+            journal: open(self.journal(), rehearsal)?,
+        })
+    }
+
+    fn checkpoint(&self) -> PathBuf {
+        self.path.join(CHECKPOINT)
+    }
+
+    fn journal(&self) -> PathBuf {
+        self.path.join(JOURNAL)
     }
 
     /// The draft appears first and is renamed last. So a journal beside a draft is an interrupted
@@ -66,6 +114,16 @@ impl Directory {
 
     fn sync(&self) -> Result<()> {
         self.handle.sync_all().map_err(|cause| failed("sync", &self.path, cause))
+    }
+}
+
+fn open<M: Medium>(path: PathBuf, open: impl Fn(&Path) -> io::Result<M>) -> Result<StoreFile> {
+    match open(&path) {
+        Ok(medium) => Ok(StoreFile { path, medium: Box::new(medium) }),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+            Err(damaged(&path, "it is missing"))
+        }
+        Err(cause) => Err(failed("open", &path, cause)),
     }
 }
 

@@ -1,35 +1,53 @@
 //! The store in a local directory: a journal for speed, in front of redb for size.
 
+use std::future::ready;
 use std::mem;
 use std::path::Path;
 
 use bytes::Bytes;
 
-use super::Store;
-use super::checkpoint::Checkpoint;
-use super::directory::Directory;
+use super::checkpoint::{Checkpoint, Reader};
+use super::directory::{Directory, Files};
 use super::journal::Journal;
+use super::{Store, View};
+use crate::blocking;
 use crate::error::Result;
 use crate::run::{Changes, Overlay, Records, Scan};
 
-/// 1 MiB. Also bounds `recent`, and so the time that a checkpoint holds up replies.
-const JOURNAL_SECTORS: u64 = 2048;
+/// 4 MiB.
+const JOURNAL_SECTORS: u64 = 8192;
+/// Bounds the time that a checkpoint holds up replies.
+const RECENT_RECORDS: usize = 1 << 15;
 const CACHE_BYTES: usize = 64 << 20;
 
 pub struct EmbeddedStore {
+    /// Declared before the checkpoint, whose database must be dropped last to close cleanly.
+    contents: Contents,
     checkpoint: Checkpoint,
     journal: Journal,
-    /// What the journal holds and the checkpoint lacks.
-    recent: Changes,
     last_sequence: u64,
     /// Declared last, so that the lock outlasts the files.
-    _directory: Directory,
+    _directory: Option<Directory>,
+}
+
+#[derive(Clone)]
+struct Contents {
+    reader: Reader,
+    /// What the journal holds and the checkpoint lacks.
+    recent: Changes,
 }
 
 impl EmbeddedStore {
     /// Opens or creates the store. It has exactly the acknowledged state, or this fails.
     pub fn open(path: &Path) -> Result<Self> {
         Self::open_sized(path, JOURNAL_SECTORS, CACHE_BYTES)
+    }
+
+    /// Opens the store as `open` would, but writes nothing to it, now or later.
+    pub fn rehearse(path: &Path) -> Result<Self> {
+        let directory = Directory::lock(path)?;
+        let store = Self::recover(directory.rehearsal()?, CACHE_BYTES)?;
+        Ok(Self { _directory: Some(directory), ..store })
     }
 
     /// The journal's size matters only for a new store.
@@ -39,30 +57,55 @@ impl EmbeddedStore {
         cache_bytes: usize,
     ) -> Result<Self> {
         let directory = Directory::open(path, journal_sectors)?;
-        let checkpoint = Checkpoint::open(&directory.checkpoint(), cache_bytes)?;
-        let (journal, commits) = Journal::open(&directory.journal(), checkpoint.meta())?;
+        let store = Self::recover(directory.files()?, cache_bytes)?;
+        Ok(Self { _directory: Some(directory), ..store })
+    }
+
+    pub(super) fn recover(files: Files, cache_bytes: usize) -> Result<Self> {
+        let checkpoint = Checkpoint::open(files.checkpoint, cache_bytes)?;
+        let (journal, commits) = Journal::open(files.journal, checkpoint.meta())?;
         let mut store = Self {
+            contents: Contents { reader: checkpoint.reader()?, recent: Changes::new() },
             last_sequence: checkpoint.meta().sequence + commits.len() as u64,
             checkpoint,
             journal,
-            recent: Changes::new(),
-            _directory: directory,
+            _directory: None,
         };
         if commits.is_empty() {
             // The store is new, or a crash came between a checkpoint and its lap.
             store.start_lap()?;
         } else {
             // This checkpoint takes the number of any torn commit, whose remains become harmless.
-            store.commit_by_checkpoint(commits.into_iter().flatten().collect())?;
+            store.write_by_checkpoint(commits.into_iter().flatten().collect())?;
         }
         Ok(store)
     }
 
-    fn commit_by_checkpoint(&mut self, mut changes: Changes) -> Result<()> {
-        let mut all = mem::take(&mut self.recent);
+    /// [`Store::commit`], which for this store blocks. A sync is brief, and handing it to another
+    /// thread would cost a good part of it again.
+    pub fn write(&mut self, changes: Changes) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let has_room = self.contents.recent.len() + changes.len() <= RECENT_RECORDS;
+        if !(has_room && self.journal.append(self.last_sequence + 1, &changes)?) {
+            return blocking::in_place(|| self.write_by_checkpoint(changes));
+        }
+        self.last_sequence += 1;
+        self.contents.recent.extend(changes);
+        Ok(())
+    }
+
+    pub fn empty_journal(&mut self) -> Result<()> {
+        self.write_by_checkpoint(Changes::new())
+    }
+
+    fn write_by_checkpoint(&mut self, mut changes: Changes) -> Result<()> {
+        let mut all = mem::take(&mut self.contents.recent);
         all.append(&mut changes);
         self.last_sequence += 1;
         self.checkpoint.advance(self.last_sequence, &all)?;
+        self.contents.reader = self.checkpoint.reader()?;
         self.start_lap()
     }
 
@@ -70,33 +113,32 @@ impl EmbeddedStore {
         self.last_sequence += 1;
         self.journal.start_lap(self.last_sequence)
     }
-
-    fn overlay(&self) -> Overlay<'_> {
-        Overlay { changes: &self.recent, base: &self.checkpoint }
-    }
 }
 
-impl Records for EmbeddedStore {
+impl Records for Contents {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        self.overlay().get(key)
+        Overlay { changes: &self.recent, base: &self.reader }.get(key)
     }
 
     fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        self.overlay().scan(start, end)
+        Overlay { changes: &self.recent, base: &self.reader }.scan(start, end)
     }
 }
 
 impl Store for EmbeddedStore {
-    fn commit(&mut self, changes: Changes) -> Result<()> {
-        if !self.journal.append(self.last_sequence + 1, &changes)? {
-            return self.commit_by_checkpoint(changes);
-        }
-        self.last_sequence += 1;
-        self.recent.extend(changes);
-        Ok(())
+    fn records(&self) -> &dyn Records {
+        &self.contents
     }
 
-    fn close(&mut self) -> Result<()> {
-        self.commit_by_checkpoint(Changes::new())
+    fn view(&self) -> View {
+        Box::new(self.contents.clone())
+    }
+
+    fn commit(&mut self, changes: Changes) -> impl Future<Output = Result<()>> + Send {
+        ready(self.write(changes))
+    }
+
+    fn close(&mut self) -> impl Future<Output = Result<()>> + Send {
+        ready(self.empty_journal())
     }
 }

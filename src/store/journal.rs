@@ -8,16 +8,17 @@
 //!
 //! `docs/storage.md` gives the layout.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut};
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::checkpoint::Meta;
+use super::directory::StoreFile;
+use super::payload::Payload;
 use super::{damaged, failed};
 use crate::error::Result;
 use crate::files::parent_directory;
@@ -28,8 +29,7 @@ const CHECKSUM_BYTES: usize = 8;
 const PIECE_BYTES: usize = SECTOR_BYTES - CHECKSUM_BYTES - 8 - 4;
 
 pub struct Journal {
-    path: PathBuf,
-    file: File,
+    file: StoreFile,
     store_id: u64,
     sector_count: u64,
     next_sector: u64,
@@ -41,20 +41,6 @@ struct Sector<'a> {
     /// The length of that commit's whole payload.
     payload_bytes: usize,
     piece: &'a [u8],
-}
-
-#[derive(Message)]
-struct Payload {
-    #[prost(message, repeated, tag = "1")]
-    changes: Vec<Change>,
-}
-
-#[derive(Message)]
-struct Change {
-    #[prost(bytes = "bytes", tag = "1")]
-    key: Bytes,
-    #[prost(bytes = "bytes", optional, tag = "2")]
-    value: Option<Bytes>,
 }
 
 impl Journal {
@@ -74,11 +60,17 @@ impl Journal {
 
     /// Verifies the file, and returns the whole commits that follow the checkpoint, in order.
     /// The caller must move them into a new checkpoint before it appends.
-    pub fn open(path: &Path, meta: Meta) -> Result<(Self, Vec<Changes>)> {
-        let contents = fs::read(path).map_err(|cause| match cause.kind() {
-            ErrorKind::NotFound => damaged(path, "it is missing"),
-            _ => failed("read", path, cause),
-        })?;
+    pub fn open(file: StoreFile, meta: Meta) -> Result<(Self, Vec<Changes>)> {
+        let (path, expected_bytes) = (&file.path, meta.journal_sectors * SECTOR_BYTES as u64);
+        let length = file.medium.len().map_err(|cause| failed("read", path, cause))?;
+        if length != expected_bytes {
+            return Err(damaged(
+                path,
+                format!("it has {length} bytes instead of {expected_bytes}"),
+            ));
+        }
+        let mut contents = vec![0; length as usize];
+        file.medium.read(0, &mut contents).map_err(|cause| failed("read", path, cause))?;
         let sectors = verify(&contents, meta).map_err(|how| damaged(path, how))?;
         let commits = replay(&sectors, meta.sequence).map_err(|how| {
             damaged(
@@ -86,19 +78,13 @@ impl Journal {
                 format!("journal and state.redb do not belong together: {how}"),
             )
         })?;
-        let file =
-            File::options().write(true).open(path).map_err(|cause| failed("open", path, cause))?;
         let Meta { store_id, journal_sectors: sector_count, .. } = meta;
-        Ok((Self { path: path.to_owned(), file, store_id, sector_count, next_sector: 0 }, commits))
+        Ok((Self { file, store_id, sector_count, next_sector: 0 }, commits))
     }
 
     /// Makes a commit durable, unless there is no room for it.
     pub fn append(&mut self, sequence: u64, changes: &Changes) -> Result<bool> {
-        let change = |(key, value): (&Bytes, &Option<Bytes>)| Change {
-            key: key.clone(),
-            value: value.clone(),
-        };
-        let payload = Payload { changes: changes.iter().map(change).collect() };
+        let payload = Payload::new(changes);
         let payload_bytes = payload.encoded_len();
         let end = self.next_sector + sectors_for(payload_bytes) as u64;
         if end > self.sector_count {
@@ -112,9 +98,10 @@ impl Journal {
             let piece = pieces.next().unwrap_or_default();
             Sector { sequence, payload_bytes, piece }.encode(self.store_id, index, &mut encoded);
         }
-        (self.file.write_all_at(&encoded, self.next_sector * SECTOR_BYTES as u64))
-            .and_then(|()| self.file.sync_data())
-            .map_err(|cause| failed("write", &self.path, cause))?;
+        let StoreFile { path, medium } = &self.file;
+        (medium.write(self.next_sector * SECTOR_BYTES as u64, &encoded))
+            .and_then(|()| medium.sync())
+            .map_err(|cause| failed("write", path, cause))?;
         self.next_sector = end;
         Ok(true)
     }
@@ -157,10 +144,6 @@ fn sectors_for(payload_bytes: usize) -> usize {
 }
 
 fn verify(contents: &[u8], meta: Meta) -> Result<Vec<Sector<'_>>, String> {
-    let expected_bytes = meta.journal_sectors * SECTOR_BYTES as u64;
-    if contents.len() as u64 != expected_bytes {
-        return Err(format!("it has {} bytes instead of {expected_bytes}", contents.len()));
-    }
     let decode = |(index, bytes)| {
         Sector::decode(bytes, meta.store_id, index)
             .ok_or_else(|| format!("sector {index} fails its checksum"))
@@ -177,7 +160,7 @@ fn replay(sectors: &[Sector<'_>], checkpoint: u64) -> Result<Vec<Changes>, Strin
         let joined: Vec<u8> = own.iter().flat_map(|sector| sector.piece).copied().collect();
         let payload = Payload::decode(&joined[..first.payload_bytes])
             .map_err(|cause| format!("commit {next} is unreadable: {cause}"))?;
-        commits.push(payload.changes.into_iter().map(|it| (it.key, it.value)).collect());
+        commits.push(payload.into_changes().collect());
         (rest, next) = (later, next + 1);
     }
 

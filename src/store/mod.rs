@@ -2,27 +2,44 @@
 
 mod checked_file;
 mod checkpoint;
+mod direct_file;
 mod directory;
 mod embedded;
+#[cfg(feature = "etcd")]
+pub mod etcd;
+#[cfg(test)]
+pub mod faulty;
 mod journal;
+mod medium;
+mod payload;
 #[cfg(test)]
 mod tests;
 
 use std::{fmt::Display, path::Path};
 
+pub use directory::size as directory_size;
 pub use embedded::EmbeddedStore;
 
 use crate::error::{Error, Result, error};
 use crate::run::{Changes, Records};
 
-/// Records that survive a crash. Reads show what has been committed, and nothing else.
-pub trait Store: Records + Send {
-    /// Returns once all of `changes` are durable. After an error they are either all there or
-    /// all missing, and the store must not be used again.
-    fn commit(&mut self, changes: Changes) -> Result<()>;
+/// The records as of one commit, which later ones leave alone.
+pub type View = Box<dyn Records + Send>;
+
+/// Records that survive a crash.
+pub trait Store: Send + 'static {
+    /// What has been committed, and nothing else.
+    fn records(&self) -> &dyn Records;
+
+    fn view(&self) -> View;
+
+    /// Completes once all of `changes` are durable, and what was read to make them is known to
+    /// have been current. So reads commit too, with no changes. After an error the changes are
+    /// either all there or all missing, and the store must not be used again.
+    fn commit(&mut self, changes: Changes) -> impl Future<Output = Result<()>> + Send;
 
     /// Tidies up before a clean exit. Skipping this loses nothing.
-    fn close(&mut self) -> Result<()>;
+    fn close(&mut self) -> impl Future<Output = Result<()>> + Send;
 }
 
 fn damaged(file: &Path, how: impl Display) -> Error {

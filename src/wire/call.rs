@@ -2,7 +2,9 @@
 
 use prost::Message;
 
-use super::pb;
+use super::{generator_id, pb};
+use crate::model::DeviceSet;
+use crate::text::abridge;
 
 pub trait Request: Message + Clone + 'static {
     type Reply: Reply;
@@ -15,6 +17,8 @@ pub trait Request: Message + Clone + 'static {
     fn run(&self) -> &str;
     fn incarnation(&self) -> u64;
     fn call_id(&self) -> Option<pb::CallId>;
+    /// What the call rewinds or discards, if it is of that kind.
+    fn subject(&self) -> Option<String>;
     /// Fills in the common fields.
     fn address(&mut self, run: &str, incarnation: u64, call_id: Option<pb::CallId>);
 }
@@ -24,8 +28,32 @@ pub trait Reply: Message + Default + 'static {
     fn set_incarnation(&mut self, incarnation: u64);
 }
 
+/// A field that says what a call acts on. One that is invalid fails the call, and is never logged.
+trait Subject {
+    fn describe(&self) -> String;
+}
+
+impl Subject for String {
+    fn describe(&self) -> String {
+        abridge(self).into_owned()
+    }
+}
+
+impl Subject for Option<pb::GeneratorId> {
+    fn describe(&self) -> String {
+        generator_id(self.clone()).map(|id| id.to_string()).unwrap_or_default()
+    }
+}
+
+impl Subject for Option<pb::DeviceSet> {
+    fn describe(&self) -> String {
+        let set = DeviceSet::try_from(self.clone().unwrap_or_default());
+        set.map(|set| set.to_string()).unwrap_or_default()
+    }
+}
+
 macro_rules! calls {
-    ($service:ident: $($request:ident -> $reply:ident $(with $call_id:ident)?;)+) => {$(
+    ($service:ident: $($request:ident -> $reply:ident $(with $call_id:ident)? $(, about $subject:ident)?;)+) => {$(
         impl Request for pb::$request {
             type Reply = pb::$reply;
 
@@ -43,6 +71,10 @@ macro_rules! calls {
 
             fn call_id(&self) -> Option<pb::CallId> {
                 None$(.or(self.$call_id))?
+            }
+
+            fn subject(&self) -> Option<String> {
+                None$(.or(Some(self.$subject.describe())))?
             }
 
             fn address(&mut self, run: &str, incarnation: u64, _call_id: Option<pb::CallId>) {
@@ -70,17 +102,17 @@ calls! {
     GetRandomSeedGeneratorRequest -> GetRandomSeedGeneratorResponse;
     ListGeneratorsRequest -> ListGeneratorsResponse;
     DescribeGeneratorRequest -> DescribeGeneratorResponse;
-    DeleteGeneratorRequest -> DeleteGeneratorResponse with call_id;
+    DeleteGeneratorRequest -> DeleteGeneratorResponse with call_id, about generator;
     ReserveOffsetsRequest -> ReserveOffsetsResponse with call_id;
     ReserveBatchRequest -> ReserveBatchResponse with call_id;
     ReserveStreamRequest -> ReserveStreamResponse with call_id;
     RetireKeysRequest -> RetireKeysResponse with call_id;
-    ManualSeedRequest -> ManualSeedResponse with call_id;
-    SeedRequest -> SeedResponse with call_id;
+    ManualSeedRequest -> ManualSeedResponse with call_id, about generator;
+    SeedRequest -> SeedResponse with call_id, about generator;
     InitialSeedRequest -> InitialSeedResponse;
     RandomRequest -> RandomResponse with call_id;
     GetStateRequest -> GetStateResponse;
-    SetStateRequest -> SetStateResponse with call_id;
+    SetStateRequest -> SetStateResponse with call_id, about generator;
     RegisterStateIndexRequest -> RegisterStateIndexResponse with call_id;
     GetStateIndexRequest -> GetStateIndexResponse;
     SetStateIndexRequest -> SetStateIndexResponse with call_id;
@@ -90,26 +122,26 @@ calls! {
     DeviceService:
     DeclareDevicesRequest -> DeclareDevicesResponse with call_id;
     GetRngStateAllRequest -> GetRngStateAllResponse;
-    SetRngStateAllRequest -> SetRngStateAllResponse with call_id;
-    ManualSeedAllRequest -> ManualSeedAllResponse with call_id;
-    SeedAllRequest -> SeedAllResponse with call_id;
+    SetRngStateAllRequest -> SetRngStateAllResponse with call_id, about devices;
+    ManualSeedAllRequest -> ManualSeedAllResponse with call_id, about devices;
+    SeedAllRequest -> SeedAllResponse with call_id, about devices;
 }
 
 calls! {
     RunService:
     JoinRunRequest -> JoinRunResponse;
     GetRunRequest -> GetRunResponse;
-    DeleteRunRequest -> DeleteRunResponse with call_id;
+    DeleteRunRequest -> DeleteRunResponse with call_id, about run;
 }
 
 calls! {
     SnapshotService:
     CreateSnapshotRequest -> CreateSnapshotResponse with call_id;
     ListSnapshotsRequest -> ListSnapshotsResponse;
-    DeleteSnapshotRequest -> DeleteSnapshotResponse with call_id;
-    RestoreSnapshotRequest -> RestoreSnapshotResponse with call_id;
+    DeleteSnapshotRequest -> DeleteSnapshotResponse with call_id, about label;
+    RestoreSnapshotRequest -> RestoreSnapshotResponse with call_id, about label;
     ExportSnapshotRequest -> ExportSnapshotResponse;
-    ImportSnapshotRequest -> ImportSnapshotResponse with call_id;
+    ImportSnapshotRequest -> ImportSnapshotResponse with call_id, about run;
 }
 
 calls! {

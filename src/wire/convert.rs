@@ -111,19 +111,24 @@ impl From<&DeviceState> for pb::DeviceState {
 }
 
 impl pb::ReservationRequest {
-    pub fn new(id: &GeneratorId, request: Reserve) -> Result<Self> {
-        // An empty key would turn into no key, and a huge one would fail the requests beside it.
-        request.check()?;
+    /// `request` must have been checked, or an empty key would turn into no key.
+    pub fn new(id: &GeneratorId, request: Reserve) -> Self {
         let Reserve { count, alignment, key, existing_only } = request;
         let key = key.unwrap_or_default();
-        Ok(Self { generator: Some(id.into()), count, alignment, key, existing_only })
+        Self { generator: Some(id.into()), count, alignment, key, existing_only }
     }
 
-    pub fn parse(self) -> Result<(GeneratorId, Reserve)> {
-        let Self { generator, count, alignment, key, existing_only } = self;
-        let key = Some(key).filter(|key| !key.is_empty());
-        let request = Reserve { key, existing_only, ..Reserve::new(count).alignment(alignment) };
-        Ok((generator_id(generator)?, request))
+    /// What is asked of the generator. This leaves the key behind empty.
+    pub fn take_request(&mut self) -> Reserve {
+        let key = Some(std::mem::take(&mut self.key)).filter(|key| !key.is_empty());
+        let existing_only = self.existing_only;
+        Reserve { key, existing_only, ..Reserve::new(self.count).alignment(self.alignment) }
+    }
+}
+
+impl pb::ReservationResult {
+    pub fn is_range(&self) -> bool {
+        matches!(self.result, Some(reservation_result::Result::Reservation(_)))
     }
 }
 

@@ -3,15 +3,19 @@
 mod call;
 mod convert;
 mod draws;
+mod endpoint;
 mod jobs;
 mod pieces;
+mod reserve_stream;
 mod status;
 
 pub use call::{Reply, Request};
 pub use convert::{generator_id, required};
+pub use endpoint::{DEFAULT_ADDRESS, endpoint};
 pub use jobs::path_elements;
 pub use pieces::{join_upload, pieces, split_upload};
-pub use status::refusal_in;
+pub use reserve_stream::ReserveStream;
+pub use status::{refusal_in, root_cause};
 
 #[allow(missing_docs, clippy::all)]
 pub mod pb {

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use futures_util::{Stream, stream};
 use tonic::{Status, Streaming};
 
-use super::pb;
-use crate::error::error;
+use super::{Request, pb};
+use crate::error::{Result, error};
 use crate::limits::SNAPSHOT_FILE_BYTES;
 
 const PIECE_BYTES: usize = 1 << 20;
@@ -45,9 +45,13 @@ pub fn split_upload<U: Upload>(mut request: U) -> impl Stream<Item = U> {
     stream::iter(iter::once(request).chain(rest).collect::<Vec<_>>())
 }
 
-/// The request without its data, and the file.
-pub async fn join_upload<U: Upload>(mut messages: Streaming<U>) -> Result<(U, Vec<u8>), Status> {
+/// The request without its data, and the file. `admit` may refuse the run before the file is read.
+pub async fn join_upload<U: Upload + Request>(
+    mut messages: Streaming<U>,
+    admit: impl FnOnce(&str) -> Result<()>,
+) -> Result<(U, Vec<u8>), Status> {
     let mut request = messages.message().await?.unwrap_or_default();
+    admit(request.run())?;
     let mut file = Vec::from(mem::take(request.data()));
     while let Some(mut message) = messages.message().await? {
         if file.len() + message.data().len() > SNAPSHOT_FILE_BYTES {

@@ -1,6 +1,7 @@
 //! The one mapping between errors and gRPC statuses.
 
 use std::collections::HashMap;
+use std::error::Error as StdError;
 
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
@@ -22,7 +23,9 @@ fn code(kind: ErrorKind) -> Code {
         | ErrorKind::SessionExpired
         | ErrorKind::CheckpointMismatch => Code::FailedPrecondition,
         ErrorKind::MembersMissing => Code::DeadlineExceeded,
-        ErrorKind::LimitExceeded => Code::ResourceExhausted,
+        ErrorKind::LimitExceeded | ErrorKind::Overloaded => Code::ResourceExhausted,
+        ErrorKind::Unauthenticated => Code::Unauthenticated,
+        ErrorKind::PermissionDenied => Code::PermissionDenied,
         ErrorKind::Unavailable | ErrorKind::Storage => Code::Unavailable,
         ErrorKind::Io | ErrorKind::Gpu | ErrorKind::Internal => Code::Internal,
     }
@@ -39,6 +42,16 @@ impl From<Error> for Status {
 pub fn refusal_in(status: &Status) -> Option<Error> {
     let info = status.get_details_error_info().filter(|info| info.domain == DOMAIN)?;
     Some(Error::from_reason(&info.reason, status.message()))
+}
+
+/// What lies beneath a status that the transport made.
+pub fn root_cause(status: &Status) -> String {
+    status.source().map_or_else(|| status.message().to_owned(), last_cause)
+}
+
+pub fn last_cause(error: &(dyn StdError + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |&cause| cause.source());
+    causes.last().unwrap_or(error).to_string()
 }
 
 impl From<Error> for pb::Refusal {

@@ -55,8 +55,9 @@ class Cli:
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, *flags):
         self.folder = folder
+        self.flags = flags
         self.endpoint = "127.0.0.1:0"
         self.start()
 
@@ -72,6 +73,7 @@ class Server:
             "data",
             "--log-format",
             "json",
+            *self.flags,
         ]
         with log.open("w") as stderr:
             self.process = subprocess.Popen([BINARY, *arguments], cwd=self.folder, stderr=stderr)

@@ -58,7 +58,7 @@ fn a_seed_that_was_left_open_is_reported_and_gives_the_same_again() {
 
 #[test]
 fn bad_input_leaves_no_file_and_moves_no_generator() {
-    let server = Server::start();
+    let server = Server::embedded();
     server.json("generator create g --seed 1");
     for (name, bytes) in [("empty", &[][..]), ("ragged", &[0; 12]), ("kept.npy", b"old")] {
         fs::write(server.path(name), bytes).unwrap();

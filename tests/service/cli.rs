@@ -41,7 +41,7 @@ fn seeds_are_read_as_torch_reads_them_and_survive_every_path() {
 
 #[test]
 fn each_failure_has_its_exit_code_and_names_its_cause() {
-    let server = Server::start();
+    let server = Server::embedded();
     server.json("generator create g --seed 1");
     server.json("generator retire-keys g --prefix old/");
     server.json("node declare cuda=2 --node n");

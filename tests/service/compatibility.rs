@@ -46,7 +46,7 @@ async fn a_version_1_data_directory_opens_with_its_journal_and_its_snapshots() {
     for name in ["data/journal", "data/state.redb"] {
         fs::copy(data_file("v1").join(name), scratch.path().join(name)).unwrap();
     }
-    let server = Server::start_in(scratch);
+    let server = Server::launch(scratch, "--data-dir data");
     let run = server.run("fixture").await;
     assert_is_the_fixture(&run).await;
     assert_is_the_fixture(&run.restore(Restore::from_label("stored")).await.unwrap().run).await;

@@ -60,7 +60,7 @@ async fn retrying_clients_see_no_gap_and_no_overlap_across_crashes() {
             tasks.push(tokio::spawn(work(generator.clone(), client * 4 + task, load.clone())));
         }
     }
-    load.disturb(&mut server, 20, 1500);
+    load.disturb(&mut server, rounds("SEEDBANK_CRASH_ROUNDS", 20), 1500);
 
     let (mut ranges, mut draws) = (Vec::new(), Vec::new());
     for task in tasks {

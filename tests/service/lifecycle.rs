@@ -3,6 +3,7 @@
 use std::fs;
 
 use rustix::process::Signal;
+use seedbank::{Client, ErrorKind};
 use serde_json::Value;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
@@ -11,7 +12,7 @@ use crate::harness::*;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sigterm_tells_health_watchers_drains_and_exits_with_0() {
-    let mut server = Server::start();
+    let mut server = Server::embedded();
     let generator = server.run("").await.set_random_seed_generator("g", 7).await.unwrap();
     generator.reserve(5).await.unwrap();
     let request = HealthCheckRequest { service: "seedbank.v1.GeneratorService".into() };
@@ -22,9 +23,7 @@ async fn sigterm_tells_health_watchers_drains_and_exits_with_0() {
     let watcher = tokio::spawn(async move { health.message().await.unwrap().unwrap().status() });
     assert_eq!(server.stop(Signal::TERM).code(), Some(0));
     assert_eq!(watcher.await.unwrap(), ServingStatus::NotServing);
-    let log = fs::read_to_string(server.path("log")).unwrap();
-    let events =
-        log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["message"].take());
+    let events = server.log().into_iter().map(|mut event| event["message"].take());
     itertools::assert_equal(events, ["listening", "draining", "stopped"].map(Value::from));
 
     server.resume();
@@ -33,7 +32,7 @@ async fn sigterm_tells_health_watchers_drains_and_exits_with_0() {
 
 #[test]
 fn a_second_server_on_the_same_directory_or_port_is_refused() {
-    let server = Server::start();
+    let server = Server::embedded();
     server
         .cli("serve --data-dir data --listen 127.0.0.1:0")
         .assert_fails(8, "data is in use by another server");
@@ -46,7 +45,7 @@ fn a_second_server_on_the_same_directory_or_port_is_refused() {
 #[test]
 fn a_damaged_store_stops_the_server_with_one_line() {
     for (name, signal) in [("journal", Signal::KILL), ("state.redb", Signal::TERM)] {
-        let mut server = Server::start();
+        let mut server = Server::embedded();
         server.json("generator create a-name-to-look-for --seed 1");
         server.stop(signal);
         let file = server.path("data").join(name);
@@ -56,10 +55,74 @@ fn a_damaged_store_stops_the_server_with_one_line() {
         places.into_iter().for_each(|at| bytes[at] ^= 4);
         fs::write(&file, bytes).unwrap();
 
+        server.cli("verify data").assert_fails(8, &format!("data/{name} is damaged"));
         let output = server.cli("serve --data-dir data --listen 127.0.0.1:0");
         output.assert_fails(8, &format!("data/{name} is damaged"));
         assert_eq!(output.stderr.lines().count(), 1);
         let log = server.cli("serve --data-dir data --listen 127.0.0.1:0 --log-format json").stderr;
         assert_eq!(serde_json::from_str::<Value>(&log).unwrap()["reason"], "STORAGE");
     }
+}
+
+#[test]
+fn verify_reads_a_crashed_directory_without_changing_it() {
+    let mut server = Server::embedded();
+    server.json("generator create g --seed 1 --run a");
+    server.json("snapshot create s --run a");
+    server.json("reserve g --count 1 --key k --run a");
+    server.cli("verify data").assert_fails(8, "in use");
+    server.stop(Signal::KILL);
+    let files =
+        || ["journal", "state.redb"].map(|name| fs::read(server.path("data").join(name)).unwrap());
+    let before = files();
+    let run = &server.json("verify --data-dir data")["runs"][0];
+    assert_eq!([&run["run"], &run["key_count"], &run["snapshot_count"]], ["a", "1", "1"]);
+    assert!(files() == before);
+    server.cli("verify absent").assert_fails(3, "no directory absent");
+    server.cli("verify .").assert_fails(3, "not a data directory");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_write_that_fails_is_not_acknowledged_and_turns_health() {
+    let mut server = Server::embedded();
+    let client = Client::builder().timeout(std::time::Duration::from_millis(300));
+    let run = client.connect(&server.address).await.unwrap().run("").unwrap();
+    let generator = run.set_random_seed_generator("g", 7).await.unwrap();
+    let mut health = HealthClient::new(server.channel().await);
+    let mut health = health.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
+
+    server.forbid_writes_past(64 << 10);
+    let mut acknowledged = 0;
+    let failure = loop {
+        match generator.reserve(1).await {
+            Ok(_) => acknowledged += 1,
+            Err(failure) => break failure,
+        }
+    };
+    assert_eq!(failure.kind(), ErrorKind::Unavailable);
+    assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
+    assert_eq!(server.wait().code(), Some(8));
+    assert!(
+        server.log().last().unwrap()["message"]
+            .as_str()
+            .unwrap()
+            .contains("cannot write data/journal")
+    );
+    server.resume();
+    assert!(acknowledged > 0);
+    assert_eq!(number(&server.json("generator show g")["offset"]), acknowledged);
+}
+
+#[test]
+fn systemd_hears_when_the_server_is_ready() {
+    let scratch = tempfile::TempDir::new().unwrap();
+    let socket = std::os::unix::net::UnixDatagram::bind(scratch.path().join("notify")).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut command = seedbank(scratch.path(), "serve --listen 127.0.0.1:0 --log-level error");
+    let mut process = command.env("NOTIFY_SOCKET", scratch.path().join("notify")).spawn().unwrap();
+    let mut message = [0; 64];
+    let length = socket.recv(&mut message);
+    process.kill().and_then(|()| process.wait()).unwrap();
+    assert_eq!(&message[..length.unwrap()], b"READY=1\n");
 }

@@ -1,20 +1,32 @@
 //! The real binary, driven through the Rust client, raw gRPC and the command line.
+//!
+//! With `SEEDBANK_TEST_STORE=etcd` and `--features etcd`, the same tests run over a real etcd.
 
+mod access;
 mod array_files;
+mod certificates;
 mod checkpoints;
 mod cli;
+#[cfg(feature = "etcd")]
+mod cluster;
 mod compatibility;
 mod crashes;
 mod devices;
 mod diff;
+mod etcd;
 mod generators;
 mod grpc;
 mod harness;
 mod lifecycle;
+mod limits;
+mod monitoring;
 mod proxy;
 mod reservations;
 mod retries;
 mod sampling;
+mod server;
+mod settings;
 mod snapshot_files;
 mod snapshots;
 mod state_files;
+mod tls;

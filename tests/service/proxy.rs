@@ -1,11 +1,11 @@
-//! A TCP proxy that can lose replies.
+//! A TCP proxy that can lose replies, and hold traffic back.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 pub struct Proxy {
     pub address: String,
@@ -16,6 +16,10 @@ pub struct Proxy {
 struct Control {
     muted: AtomicBool,
     cut: Notify,
+    /// Connections whose first bytes hold this text stand still. What they sent arrives later.
+    held: watch::Sender<Option<String>>,
+    /// Everything is held once this many more bytes have gone to the server.
+    allowance: Mutex<Option<usize>>,
 }
 
 impl Proxy {
@@ -49,6 +53,16 @@ impl Proxy {
         self.control.cut.notify_waiters();
         call.await
     }
+
+    #[cfg(feature = "etcd")]
+    pub fn hold(&self, marker: Option<&str>) {
+        self.control.held.send_replace(marker.map(str::to_owned));
+    }
+
+    #[cfg(feature = "etcd")]
+    pub fn hold_after(&self, bytes: usize) {
+        *self.control.allowance.lock().unwrap() = Some(bytes);
+    }
 }
 
 async fn relay(mut client: TcpStream, server: String, control: Arc<Control>) -> io::Result<()> {
@@ -57,13 +71,34 @@ async fn relay(mut client: TcpStream, server: String, control: Arc<Control>) -> 
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
         (client.split(), server.split());
+    let mut opening = vec![0; 4096];
+    let length = from_client.peek(&mut opening).await?;
+    let opening = String::from_utf8_lossy(&opening[..length]).into_owned();
+    let until_free = async || {
+        let is_free = |held: &Option<String>| held.as_ref().is_none_or(|it| !opening.contains(it));
+        _ = control.held.subscribe().wait_for(is_free).await;
+    };
+    let requests = async {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
+            if let Some(left) = &mut *control.allowance.lock().unwrap() {
+                *left = left.saturating_sub(length);
+                control.held.send_modify(|held| *held = (*left == 0).then(String::new));
+            }
+            until_free().await;
+            if to_server.write_all(&buffer[..length]).await.is_err() {
+                break;
+            }
+        }
+    };
     let replies = async {
-        let mut buffer = [0; 4096];
+        let mut buffer = vec![0; 1 << 16];
         loop {
             let length = from_server.read(&mut buffer).await.unwrap_or(0);
             if control.muted.load(SeqCst) {
                 std::future::pending::<()>().await;
             }
+            until_free().await;
             if length == 0 || to_client.write_all(&buffer[..length]).await.is_err() {
                 break;
             }
@@ -72,7 +107,7 @@ async fn relay(mut client: TcpStream, server: String, control: Arc<Control>) -> 
     tokio::select! {
         () = cut => {}
         () = replies => {}
-        _ = io::copy(&mut from_client, &mut to_server) => {}
+        () = requests => {}
     }
     Ok(())
 }

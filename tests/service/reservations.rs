@@ -110,3 +110,31 @@ async fn a_refusal_does_not_touch_the_callers_merged_with_it() {
     assert_refused(empty_key, InvalidArgument, "key is empty");
     assert_tiles(vec![first, second], 5);
 }
+
+#[tokio::test]
+async fn merged_callers_get_what_they_would_have_got_one_by_one() {
+    let server = Server::start();
+    let run = server.run("").await;
+    let alike = [(5, 4), (1, 4), (8, 4), (2, 4)];
+    let mixed = [(5, 4), (3, 1), (7, 4), (1, 1)];
+    let overflowing = [(u64::MAX, 1), (9, 1), (u64::MAX, 1), (1, 1)];
+    // Near the end, a joint range does not fit though its first part does.
+    for (start, asked) in itertools::iproduct!([1, u64::MAX - 14], [alike, mixed, overflowing]) {
+        let requests = asked.map(|(count, alignment)| Reserve::new(count).alignment(alignment));
+        let generator = run.ensure_random_seed_generator("g", 7).await.unwrap();
+        let rewind =
+            async || generator.set_state(&seedbank::GeneratorState::new(7, start)).await.unwrap();
+        let mut expected = Vec::new();
+        rewind().await;
+        for request in requests.clone() {
+            expected.push(generator.reserve(request).await);
+        }
+        let end = generator.info().await.unwrap().offset;
+        rewind().await;
+        assert_eq!(
+            futures_util::future::join_all(requests.map(|it| generator.reserve(it))).await,
+            expected
+        );
+        assert_eq!(generator.info().await.unwrap().offset, end);
+    }
+}

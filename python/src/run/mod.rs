@@ -3,12 +3,13 @@
 mod checkpoints;
 mod generators;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use seedbank::{AuditRecord, Auditor, Client};
+use seedbank::{AuditRecord, Auditor, Client, ClientBuilder};
 
 use crate::derive::Path;
 use crate::error::{Error, Result};
@@ -18,10 +19,18 @@ use crate::process::{PerProcess, runtime, wait};
 pub struct Run {
     endpoint: String,
     name: String,
-    timeout: Duration,
+    builder: ClientBuilder,
     /// All that a forked child keeps.
     incarnation: AtomicU64,
     handles: PerProcess<Handles>,
+}
+
+#[derive(FromPyObject)]
+struct Credentials {
+    token: Option<String>,
+    ca_cert: Option<PathBuf>,
+    client_cert: Option<PathBuf>,
+    client_key: Option<PathBuf>,
 }
 
 struct Handles {
@@ -33,9 +42,26 @@ struct Handles {
 impl Run {
     /// Connects only when it is first used.
     #[new]
-    fn new(endpoint: String, name: String, timeout: f64, incarnation: u64) -> Result<Self> {
-        let (timeout, incarnation) = (seconds(timeout)?, incarnation.into());
-        Ok(Self { endpoint, name, timeout, incarnation, handles: PerProcess::new() })
+    fn new(
+        endpoint: String,
+        name: String,
+        timeout: f64,
+        credentials: Credentials,
+        incarnation: u64,
+    ) -> Result<Self> {
+        let Credentials { token, ca_cert, client_cert, client_key } = credentials;
+        let builder = Client::builder().timeout(seconds(timeout)?).credentials_from_env();
+        let builder = token.into_iter().fold(builder, ClientBuilder::token);
+        let builder = ca_cert.into_iter().fold(builder, ClientBuilder::ca_cert);
+        let builder = client_cert.into_iter().fold(builder, ClientBuilder::client_cert);
+        let builder = client_key.into_iter().fold(builder, ClientBuilder::client_key);
+        Ok(Self {
+            endpoint,
+            name,
+            builder,
+            incarnation: incarnation.into(),
+            handles: PerProcess::new(),
+        })
     }
 
     #[getter]
@@ -45,7 +71,7 @@ impl Run {
 
     fn join(&self, py: Python<'_>, seed: Option<u64>) -> Result<u64> {
         let (run, root_seed) = wait(py, async {
-            let client = Client::builder().timeout(self.timeout).connect(&self.endpoint).await?;
+            let client = self.builder.clone().connect(&self.endpoint).await?;
             let run = client.run(&self.name)?;
             run.join(seed).await.map(|root_seed| (run, root_seed))
         })?;
@@ -94,7 +120,7 @@ impl Run {
         self.handles.get_or_make(py, || {
             let runtime = runtime(py)?;
             let _within = runtime.enter();
-            let client = Client::builder().timeout(self.timeout).connect_lazily(&self.endpoint)?;
+            let client = self.builder.clone().connect_lazily(&self.endpoint)?;
             let run = client.run_at_incarnation(&self.name, self.incarnation())?;
             Ok(Handles { auditor: run.auditor(), run })
         })

@@ -1,5 +1,7 @@
 mod audit;
+mod limits;
 mod model;
+mod prepared_cuts;
 mod properties;
 mod sessions;
 
@@ -8,8 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
-use super::{Bank, Records, Run, Scan};
-use crate::error::Result;
+use super::{Bank, Run};
 
 /// A store in memory, with a clock and an entropy source that the test controls.
 #[derive(Default)]
@@ -17,17 +18,6 @@ struct World {
     records: BTreeMap<Bytes, Bytes>,
     elapsed: Duration,
     entropy: rand_mt::Mt64,
-}
-
-impl Records for BTreeMap<Bytes, Bytes> {
-    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        Ok(BTreeMap::get(self, key).cloned())
-    }
-
-    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        let range = self.range(Bytes::copy_from_slice(start)..Bytes::copy_from_slice(end));
-        Box::new(range.map(|(key, value)| Ok((key.clone(), value.clone()))))
-    }
 }
 
 impl World {

@@ -109,9 +109,9 @@ fn try_apply(run: &mut Run, op: &Op) -> Result<Vec<u64>> {
         Op::SeedAll(SeedAll { node, device_type, seed, distinct }) => {
             run.manual_seed_all(&DeviceSet::new(node, device_type)?, seed, distinct)?;
         }
-        Op::Snapshot(label) => _ = run.create_snapshot(label)?,
+        Op::Snapshot(label) => _ = run.create_snapshot(label, None)?,
         Op::Restore(label) => {
-            let file = run.load_snapshot("", label)?.to_json();
+            let file = run.load_snapshot(label)?.to_json();
             run.restore(Snapshot::from_json(&file)?, &BTreeMap::new())?;
         }
     }

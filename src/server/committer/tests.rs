@@ -1,21 +1,24 @@
-use std::sync::mpsc as sync_mpsc;
-
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 
 use super::*;
-use crate::run::{Changes, Records, Scan};
+use crate::run::{Records, Scan};
 use crate::{ErrorKind, GeneratorId};
 
 /// An empty store whose every commit waits for the test's verdict.
 struct GatedStore {
     started: mpsc::UnboundedSender<()>,
-    verdicts: sync_mpsc::Receiver<Result<()>>,
+    verdicts: mpsc::UnboundedReceiver<Result<()>>,
+    records: Empty,
+}
+
+#[derive(Clone)]
+struct Empty {
     unreadable: bool,
 }
 
-impl Records for GatedStore {
+impl Records for Empty {
     fn get(&self, _: &[u8]) -> Result<Option<Bytes>> {
         if self.unreadable { Err(error!(Storage, "bad sector")) } else { Ok(None) }
     }
@@ -26,47 +29,60 @@ impl Records for GatedStore {
 }
 
 impl Store for GatedStore {
-    fn commit(&mut self, _: Changes) -> Result<()> {
-        self.started.send(()).unwrap();
-        self.verdicts.recv().unwrap()
+    fn records(&self) -> &dyn Records {
+        &self.records
     }
 
-    fn close(&mut self) -> Result<()> {
+    fn view(&self) -> View {
+        Box::new(self.records.clone())
+    }
+
+    async fn commit(&mut self, _: Changes) -> Result<()> {
+        self.started.send(()).unwrap();
+        self.verdicts.recv().await.unwrap()
+    }
+
+    async fn close(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
 struct Rig {
     committer: Committer,
-    finished: oneshot::Receiver<Result<()>>,
+    metrics: Arc<Metrics>,
     commit_started: mpsc::UnboundedReceiver<()>,
-    verdict: sync_mpsc::Sender<Result<()>>,
+    verdict: mpsc::UnboundedSender<Result<()>>,
 }
 
 impl Rig {
     fn new(unreadable: bool) -> Self {
         let (started, commit_started) = mpsc::unbounded_channel();
-        let (verdict, verdicts) = sync_mpsc::channel();
-        let (committer, finished) = Committer::start(GatedStore { started, verdicts, unreadable });
-        Self { committer, finished, commit_started, verdict }
+        let (verdict, verdicts) = mpsc::unbounded_channel();
+        let (store, metrics) = (
+            GatedStore { started, verdicts, records: Empty { unreadable } },
+            Arc::new(Metrics::new("gated")),
+        );
+        Self {
+            committer: Committer::start(store, metrics.clone()),
+            metrics,
+            commit_started,
+            verdict,
+        }
     }
 
-    async fn create(&self, name: &'static str) -> BoxFuture<'static, Result<()>> {
+    fn create(&self, name: &'static str) -> BoxFuture<'static, Result<()>> {
         let job = move |bank: &mut Bank| bank.run("")?.create_named(name.into(), 1, false);
-        self.committer.submit(job).await.boxed()
+        self.committer.run(Pace::Quick, job).boxed()
     }
 
-    /// Holds the thread in one commit while it queues two writes and a read of one of them.
-    /// Returns their replies once the thread is in the commit after.
+    /// Holds the committer in one commit while it queues two writes and a read of one of them.
+    /// Returns their replies once the committer is in the commit after.
     async fn second_group(&mut self) -> Vec<BoxFuture<'static, Result<()>>> {
-        let first = self.create("first").await;
+        let first = self.create("first");
         self.commit_started.recv().await;
         let read = |bank: &mut Bank| bank.run("")?.describe(&GeneratorId::named("a")?).map(drop);
-        let group = vec![
-            self.create("a").await,
-            self.create("b").await,
-            self.committer.submit(read).await.boxed(),
-        ];
+        let group =
+            vec![self.create("a"), self.create("b"), self.committer.run(Pace::Quick, read).boxed()];
         self.verdict.send(Ok(())).unwrap();
         first.await.unwrap();
         self.commit_started.recv().await;
@@ -85,23 +101,44 @@ async fn waiting_calls_share_one_commit_and_none_is_answered_before_it() {
 }
 
 #[tokio::test]
+async fn a_read_by_itself_needs_the_stores_word_too() {
+    let mut rig = Rig::new(false);
+    let mut reply = rig.committer.run(Pace::Quick, |bank| bank.run("")?.incarnation()).boxed();
+    rig.commit_started.recv().await;
+    assert!((&mut reply).now_or_never().is_none());
+    rig.verdict.send(Err(error!(Unavailable, "another owner"))).unwrap();
+    assert_eq!(reply.await, Err(error!(Unavailable, "another owner")));
+}
+
+#[tokio::test]
 async fn a_failed_commit_acknowledges_nothing_and_ends_the_service() {
     let mut rig = Rig::new(false);
     let mut replies = rig.second_group().await;
     rig.verdict.send(Err(error!(Storage, "disk full"))).unwrap();
-    rig.committer.stopped().await;
-    replies.push(rig.create("later").await);
+    assert_eq!(rig.committer.stopped().await, Err(error!(Storage, "disk full")));
+    replies.push(rig.create("later"));
     for reply in replies {
         assert_eq!(reply.await.unwrap_err().kind(), ErrorKind::Unavailable);
     }
-    assert_eq!(rig.finished.await.unwrap(), Err(error!(Storage, "disk full")));
 }
 
 #[tokio::test]
 async fn a_failed_read_ends_the_service_even_if_the_call_swallows_it() {
     let rig = Rig::new(true);
     let careless = |bank: &mut Bank| Ok(bank.run("")?.incarnation().unwrap_or(0));
-    let reply = rig.committer.submit(careless).await.await;
+    let reply = rig.committer.run(Pace::Quick, careless).await;
     assert_eq!(reply.unwrap_err().kind(), ErrorKind::Unavailable);
-    assert_eq!(rig.finished.await.unwrap(), Err(error!(Storage, "bad sector")));
+    assert_eq!(rig.committer.stopped().await, Err(error!(Storage, "bad sector")));
+}
+
+#[tokio::test]
+async fn a_full_queue_refuses_at_once_and_names_its_limit() {
+    let mut rig = Rig::new(false);
+    let _held = rig.create("held");
+    rig.commit_started.recv().await;
+    let _queued: Vec<_> = (0..QUEUED_COMMANDS).map(|_| rig.create("a")).collect();
+    let refusal = rig.create("b").now_or_never().unwrap().unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Overloaded);
+    assert!(refusal.to_string().contains("65536"));
+    assert_eq!(rig.metrics.queue_depth.get(), 65536);
 }

@@ -1,0 +1,136 @@
+//! `seedbank top`.
+
+use std::collections::HashMap;
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant, SystemTime};
+
+use serde_json::{Value, json};
+
+use super::output::{self, Format, Report};
+use super::remote::Remote;
+use super::{number, signals};
+use crate::client::Client;
+use crate::error::{ErrorKind, Result};
+use crate::model::{GeneratorId, GeneratorInfo, RunInfo};
+
+const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The time between updates
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = number::seconds)]
+    interval: Duration,
+    /// Stop after this many updates [default: at Ctrl-C]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    /// Show this many of the busiest runs, and of the busiest generators
+    #[arg(long, value_name = "N", default_value = "15")]
+    rows: usize,
+}
+
+/// One run at one moment.
+struct Reading {
+    run: RunInfo,
+    generators: HashMap<GeneratorId, GeneratorInfo>,
+    at: Instant,
+}
+
+/// By incarnation, since a rate across a restore would mean nothing.
+type Readings = HashMap<u64, Reading>;
+
+pub async fn execute(args: Args, remote: &Remote, format: Format) -> Result<Report> {
+    tokio::select! {
+        _ = signals::catch_stop()? => {}
+        outcome = watch(&args, remote, format) => outcome?,
+    }
+    Ok(Report::raw(Vec::new()))
+}
+
+async fn watch(args: &Args, remote: &Remote, format: Format) -> Result<()> {
+    let client = remote.client().await?;
+    let mut earlier = read(&client, remote.chosen_run()).await?;
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
+        tokio::time::sleep(args.interval).await;
+        let later = read(&client, remote.chosen_run()).await?;
+        let fields = compare(&earlier, &later, args.rows);
+        let screen = match format {
+            // A line for each update, for a program that reads as they come.
+            Format::Json => format!("{fields}\n").into_bytes(),
+            Format::Table if io::stdout().is_terminal() => {
+                [CLEAR_SCREEN, output::tables(&fields).as_bytes()].concat()
+            }
+            Format::Table => (output::tables(&fields) + "\n").into_bytes(),
+        };
+        if !output::write(&mut io::stdout(), &screen)? {
+            break;
+        }
+        earlier = later;
+    }
+    Ok(())
+}
+
+async fn read(client: &Client, chosen: Option<&str>) -> Result<Readings> {
+    let mut readings = Readings::new();
+    for run in client.list_runs().await? {
+        if chosen.is_some_and(|name| name != run.name) {
+            continue;
+        }
+        let listed =
+            match client.run_at_incarnation(&run.name, run.incarnation)?.list_generators().await {
+                Err(cause) if cause.kind() == ErrorKind::StaleIncarnation => continue,
+                listed => listed?,
+            };
+        let generators = listed.into_iter().map(|it| (it.id.clone(), it)).collect();
+        readings.insert(run.incarnation, Reading { run, generators, at: Instant::now() });
+    }
+    Ok(readings)
+}
+
+fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
+    let (mut runs, mut generators) = (Vec::new(), Vec::new());
+    for (incarnation, now) in later {
+        let rated = now.generators.values().map(|it| {
+            (earlier.get(incarnation).and_then(|then| rate(then, now, it)), &now.run.name, it)
+        });
+        let first = generators.len();
+        generators.extend(rated);
+        runs.push((
+            generators[first..].iter().filter_map(|it| it.0).fold(0, u64::saturating_add),
+            &now.run,
+        ));
+    }
+    runs.sort_by(|a, b| (b.0, &a.1.name).cmp(&(a.0, &b.1.name)));
+    generators.sort_by(|a, b| (b.0, a.1, &a.2.id.kind).cmp(&(a.0, b.1, &b.2.id.kind)));
+    let run = |(rate, run): &(u64, &RunInfo)| {
+        json!({
+            "run": run.name,
+            "generator_count": run.generator_count.to_string(),
+            "snapshot_count": run.snapshot_count.to_string(),
+            "offsets_per_second": rate.to_string(),
+        })
+    };
+    let generator = |(rate, run, info): &(Option<u64>, &String, &GeneratorInfo)| {
+        let fields = json!({
+            "offset": info.offset.to_string(),
+            "key_count": info.key_count.to_string(),
+            "offsets_per_second": rate.map(|it| it.to_string()),
+        });
+        output::joined(json!({ "run": run }), output::about(Some(&info.id), fields))
+    };
+    json!({
+        "time": output::time(SystemTime::now()),
+        "run_count": runs.len().to_string(),
+        "generator_count": generators.len().to_string(),
+        "runs": runs.iter().take(rows).map(run).collect::<Value>(),
+        "generators": generators.iter().take(rows).map(generator).collect::<Value>(),
+    })
+}
+
+/// None for a generator that is new, reseeded or on another slot.
+fn rate(then: &Reading, now: &Reading, current: &GeneratorInfo) -> Option<u64> {
+    let is_same_state =
+        |old: &&GeneratorInfo| (old.seed, old.state_index) == (current.seed, current.state_index);
+    let old = then.generators.get(&current.id).filter(is_same_state)?;
+    let moved = current.offset.checked_sub(old.offset)?;
+    Some((moved as f64 / (now.at - then.at).as_secs_f64()).round() as u64)
+}

@@ -1,0 +1,146 @@
+//! A client's settings.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fmt};
+
+use tonic::metadata::{MetadataMap, MetadataValue};
+use tonic::transport::ClientTlsConfig;
+
+use super::Client;
+use super::connection::Connection;
+use crate::error::{Result, ensure};
+use crate::files;
+use crate::tls::{self, Identity};
+
+/// Settings for a [`Client`]. Files are read when it connects.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClientBuilder {
+    timeout: Duration,
+    token: Option<Token>,
+    ca_cert: Option<PathBuf>,
+    client_cert: Option<PathBuf>,
+    client_key: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+enum Token {
+    Given(String),
+    InFile(PathBuf),
+}
+
+impl ClientBuilder {
+    pub(super) fn new() -> Self {
+        let (token, ca_cert, client_cert, client_key) = Default::default();
+        Self { timeout: Duration::from_secs(60), token, ca_cert, client_cert, client_key }
+    }
+
+    /// How long a call keeps trying before it fails as
+    /// [`Unavailable`](crate::ErrorKind::Unavailable). The default, 60 seconds, rides out a restart.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The bearer token to send with every call.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: Some(Token::Given(token.into())), ..self }
+    }
+
+    /// A file that holds the token, and nothing else.
+    pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { token: Some(Token::InFile(path.into())), ..self }
+    }
+
+    /// Uses TLS, and trusts the authorities in this PEM file instead of the system's.
+    pub fn ca_cert(self, path: impl Into<PathBuf>) -> Self {
+        Self { ca_cert: Some(path.into()), ..self }
+    }
+
+    /// Uses TLS, and shows the certificate in this PEM file. It needs a
+    /// [`client_key`](Self::client_key).
+    pub fn client_cert(self, path: impl Into<PathBuf>) -> Self {
+        Self { client_cert: Some(path.into()), ..self }
+    }
+
+    /// The PEM file with the private key of the client's certificate.
+    pub fn client_key(self, path: impl Into<PathBuf>) -> Self {
+        Self { client_key: Some(path.into()), ..self }
+    }
+
+    /// Takes whichever credentials have not been set from `SEEDBANK_TOKEN`, `SEEDBANK_TOKEN_FILE`,
+    /// `SEEDBANK_CA_CERT`, `SEEDBANK_CLIENT_CERT` and `SEEDBANK_CLIENT_KEY`. An empty one is unset.
+    pub fn credentials_from_env(self) -> Self {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let path = |name| variable(name).map(PathBuf::from);
+        let given = variable("SEEDBANK_TOKEN").map(|it| Token::Given(it.to_string_lossy().into()));
+        Self {
+            token: self.token.or(given).or(path("SEEDBANK_TOKEN_FILE").map(Token::InFile)),
+            ca_cert: self.ca_cert.or(path("SEEDBANK_CA_CERT")),
+            client_cert: self.client_cert.or(path("SEEDBANK_CLIENT_CERT")),
+            client_key: self.client_key.or(path("SEEDBANK_CLIENT_KEY")),
+            ..self
+        }
+    }
+
+    /// Connects to `host:port`, `http://host:port` or `https://host:port`, or to the first that
+    /// answers of several separated by commas. Unlike later calls, this fails at once if none does.
+    pub async fn connect(self, endpoints: &str) -> Result<Client> {
+        let client = self.connect_lazily(endpoints)?;
+        client.connection.probe(false).await?;
+        Ok(client)
+    }
+
+    /// Like [`connect`](Self::connect), but leaves reaching a server to the first call.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn connect_lazily(self, endpoints: &str) -> Result<Client> {
+        let connection =
+            Connection::new(endpoints, self.timeout, self.tls()?.as_ref(), &self.metadata()?)?;
+        Ok(Client { connection: Arc::new(connection) })
+    }
+
+    fn tls(&self) -> Result<Option<ClientTlsConfig>> {
+        let (cert, key) = (self.client_cert.as_deref(), self.client_key.as_deref());
+        let identity = Identity::new(cert, key, "a client certificate and its key")?;
+        let is_asked_for = identity.is_some() || self.ca_cert.is_some();
+        is_asked_for.then(|| tls::for_client(self.ca_cert.as_deref(), identity)).transpose()
+    }
+
+    fn metadata(&self) -> Result<MetadataMap> {
+        let mut metadata = MetadataMap::new();
+        let value = match &self.token {
+            None => return Ok(metadata),
+            Some(Token::Given(token)) => bearer(token)?,
+            Some(Token::InFile(path)) => {
+                bearer(&files::read_text(path)?).map_err(|cause| cause.within(path.display()))?
+            }
+        };
+        metadata.insert("authorization", value);
+        Ok(metadata)
+    }
+}
+
+fn bearer(token: &str) -> Result<MetadataValue<tonic::metadata::Ascii>> {
+    let token = token.trim();
+    ensure!(
+        !token.is_empty() && token.bytes().all(|it| it.is_ascii_graphic()),
+        InvalidArgument,
+        "a token is one word of ASCII characters"
+    );
+    let mut value = MetadataValue::try_from(format!("Bearer {token}")).expect("it is ASCII");
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Given(_) => f.write_str("<secret>"),
+            Self::InFile(path) => path.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! This server's lease, and which other servers are alive.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tonic::transport::ClientTlsConfig;
+
+use crate::error::{Error, Result, error};
+use crate::server::committer::stopping;
+use crate::server::health::Health;
+use crate::server::metrics::Metrics;
+use crate::server::peer::Peer;
+use crate::store::etcd::{Registration, Registry};
+
+const HEARTBEAT: Duration = Duration::from_millis(400);
+
+pub struct Membership {
+    registry: Arc<Registry>,
+    peer_tls: Option<ClientTlsConfig>,
+    metrics: Arc<Metrics>,
+    state: Mutex<State>,
+}
+
+struct State {
+    me: Arc<Registration>,
+    /// Why calls are refused at once, if they are.
+    trouble: Option<Error>,
+    /// By lease, each with a revision at which it was alive.
+    peers: HashMap<i64, (Arc<Peer>, i64)>,
+}
+
+impl Membership {
+    pub async fn join(
+        registry: Arc<Registry>,
+        address: &str,
+        peer_tls: Option<ClientTlsConfig>,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self> {
+        // Whoever had this address has died, and its runs need not wait for its lease.
+        for predecessor in registry.servers().await?.0.iter().filter(|it| it.address == address) {
+            _ = registry.revoke(predecessor.lease).await;
+        }
+        let me = Arc::new(registry.register(address).await?);
+        let state = Mutex::new(State { me, trouble: None, peers: HashMap::new() });
+        Ok(Self { registry, peer_tls, metrics, state })
+    }
+
+    /// This server's registration, if it can serve.
+    pub fn standing(&self) -> Result<Arc<Registration>> {
+        let state = self.state();
+        state.trouble.clone().map_or_else(|| Ok(state.me.clone()), Err)
+    }
+
+    pub fn lease(&self) -> i64 {
+        self.state().me.lease
+    }
+
+    pub fn peer(&self, server: &Registration, alive_at: i64) -> Result<Arc<Peer>> {
+        Ok(match self.state().peers.entry(server.lease) {
+            Entry::Occupied(known) => known.get().0.clone(),
+            Entry::Vacant(place) => {
+                let peer = Peer::new(
+                    &server.address,
+                    self.peer_tls.as_ref(),
+                    self.metrics.forwarded.clone(),
+                );
+                let peer = peer.map_err(|cause| {
+                    error!(Unavailable, "cannot reach the run's owner: {cause}")
+                })?;
+                place.insert((Arc::new(peer), alive_at)).0.clone()
+            }
+        })
+    }
+
+    /// Refuses all further calls, and returns the lease to give up.
+    pub fn retire(&self) -> i64 {
+        self.state().trouble = Some(stopping());
+        self.lease()
+    }
+
+    pub async fn keep_up(&self, health: &Health) -> Infallible {
+        // Apart, so that a slow look at the others cannot cost the lease.
+        let renew = async {
+            loop {
+                // If this keeps failing, the list of servers will show it.
+                _ = self.registry.renew(self.lease()).await;
+                sleep(HEARTBEAT).await;
+            }
+        };
+        let look = async {
+            loop {
+                let trouble =
+                    self.look_around().await.err().map(|cause| error!(Unavailable, "{cause}"));
+                let before = std::mem::replace(&mut self.state().trouble, trouble.clone());
+                match (before, &trouble) {
+                    (None, Some(cause)) => tracing::error!(%cause, "not serving"),
+                    (Some(_), None) => tracing::info!("serving again"),
+                    _ => {}
+                }
+                health.report(trouble.is_none()).await;
+                sleep(HEARTBEAT).await;
+            }
+        };
+        tokio::select! { never = renew => never, never = look => never }
+    }
+
+    async fn look_around(&self) -> Result<()> {
+        let me = self.state().me.clone();
+        let (servers, revision) = self.registry.servers().await?;
+        let is_alive = |lease| servers.iter().any(|server| server.lease == lease);
+        let is_gone =
+            |&lease: &i64, (_, alive_at): &mut (_, i64)| *alive_at <= revision && !is_alive(lease);
+        self.state().peers.extract_if(is_gone).for_each(|(_, (peer, _))| peer.gone.cancel());
+        if !is_alive(me.lease) {
+            tracing::warn!("this server's lease has ended, and with it its hold on any run");
+            let renewed = self.registry.register(&me.address).await?;
+            self.state().me = Arc::new(renewed);
+        }
+        Ok(())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+}

@@ -1,0 +1,147 @@
+//! Serving as one of several servers on a shared etcd.
+//!
+//! Nothing here decides whether a reply is safe. The [store](crate::store::etcd) proves ownership
+//! in every commit, so what this module believes can be out of date and cost only time.
+
+mod membership;
+mod places;
+mod upkeep;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use membership::Membership;
+use places::Places;
+use tokio::time::timeout;
+
+use super::health::Health;
+use super::hosts::{Hosts, Place};
+use super::metrics::Metrics;
+use super::settings::{EtcdSettings, Settings};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::store::View;
+use crate::store::etcd::{Etcd, Login, Registry};
+use crate::tls::{self, Identity};
+use crate::{files, wire};
+
+/// How long a stopping server waits for its last commits before it frees its runs regardless.
+const LAST_COMMITS: Duration = Duration::from_millis(300);
+
+struct Cluster {
+    registry: Arc<Registry>,
+    membership: Arc<Membership>,
+    places: Arc<Places>,
+    metrics: Arc<Metrics>,
+    compacts: bool,
+}
+
+/// Waits for as long as etcd is away, since servers and etcd are often started together.
+pub async fn join(
+    settings: &Settings,
+    bound: SocketAddr,
+    metrics: Arc<Metrics>,
+) -> Result<Arc<dyn Hosts>> {
+    let (address, peer_tls) = (advertised(&settings.etcd, bound)?, settings.peer_tls()?);
+    wire::endpoint(&address, peer_tls.as_ref()).map_err(|cause| cause.within("--advertise"))?;
+    loop {
+        let attempt = async {
+            let registry =
+                Arc::new(Registry::open(etcd(&settings.etcd)?, &settings.etcd.prefix).await?);
+            let membership =
+                Membership::join(registry.clone(), &address, peer_tls.clone(), metrics.clone());
+            Ok::<_, Error>((Arc::new(membership.await?), registry))
+        };
+        match attempt.await {
+            Ok((membership, registry)) => {
+                let places = Places::new(registry.clone(), membership.clone(), metrics.clone());
+                let compacts = !settings.etcd.no_compaction;
+                return Ok(Arc::new(Cluster { registry, membership, places, metrics, compacts }));
+            }
+            Err(cause) if cause.kind() == ErrorKind::Unavailable => {
+                tracing::warn!(%cause, "waiting for etcd")
+            }
+            Err(cause) => return Err(cause),
+        }
+    }
+}
+
+fn advertised(settings: &EtcdSettings, bound: SocketAddr) -> Result<String> {
+    let is_everywhere = |address: SocketAddr| address.ip().is_unspecified();
+    let address = settings.advertise.clone().unwrap_or_else(|| bound.to_string());
+    ensure!(
+        !address.parse().is_ok_and(is_everywhere),
+        InvalidArgument,
+        "the other servers cannot reach this one at {address}; give --advertise HOST:PORT"
+    );
+    Ok(address)
+}
+
+fn etcd(settings: &EtcdSettings) -> Result<Etcd> {
+    let EtcdSettings { urls, ca, cert, key, user, password_file, .. } = settings;
+    let urls: Vec<_> = urls.iter().map(|url| url.trim().to_owned()).collect();
+    let identity = Identity::new(cert.as_deref(), key.as_deref(), "--etcd-cert and --etcd-key")?;
+    let uses_tls =
+        ca.is_some() || identity.is_some() || urls.iter().any(|it| it.starts_with("https://"));
+    let tls = uses_tls.then(|| tls::for_client(ca.as_deref(), identity)).transpose()?;
+    for url in &urls {
+        ensure!(
+            !url.contains('@'),
+            InvalidArgument,
+            "--etcd takes no login in a URL; give --etcd-user"
+        );
+        wire::endpoint(url, tls.as_ref()).map_err(|cause| cause.within("--etcd"))?;
+    }
+    let login = match (user.clone(), password_file) {
+        (Some(user), Some(file)) => {
+            let password = files::read_text(file)?.trim_end_matches(['\r', '\n']).to_owned();
+            Some(Login { user, password })
+        }
+        (None, None) => None,
+        _ => {
+            return Err(error!(
+                InvalidArgument,
+                "--etcd-user and --etcd-password-file go together"
+            ));
+        }
+    };
+    Ok(Etcd::new(urls, tls, login))
+}
+
+#[tonic::async_trait]
+impl Hosts for Cluster {
+    async fn locate(&self, run: &str) -> Result<Place> {
+        self.places.locate(run).await
+    }
+
+    async fn fetch(&self, run: &str) -> Result<View> {
+        self.membership.standing()?;
+        self.registry.fetch(run).await
+    }
+
+    async fn catalog(&self) -> Result<View> {
+        self.membership.standing()?;
+        self.registry.catalog().await
+    }
+
+    async fn watch(&self, health: &Health) -> Error {
+        let (never, ..) = tokio::join!(
+            self.membership.keep_up(health),
+            self.places.release_idle_runs(),
+            upkeep::look_after_etcd(&self.registry, &self.metrics, self.compacts),
+        );
+        match never {}
+    }
+
+    async fn hand_over(&self) {
+        let lease = self.membership.retire();
+        _ = timeout(LAST_COMMITS, self.places.release_all()).await;
+        if let Err(cause) = self.registry.revoke(lease).await {
+            tracing::warn!(%cause, "this server's runs stay with it until its lease ends");
+        }
+    }
+
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}

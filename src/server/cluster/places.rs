@@ -1,0 +1,163 @@
+//! Where this server takes each run to be, and the runs that it owns.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::membership::Membership;
+use crate::error::{Result, error};
+use crate::limits::RUNS;
+use crate::server::committer::Committer;
+use crate::server::hosts::Place;
+use crate::server::metrics::Metrics;
+use crate::server::peer::Peer;
+use crate::store::etcd::{Claim, Registry, RunStore};
+
+/// How long another server is taken to own a run before etcd is asked again.
+const TRUST: Duration = Duration::from_secs(1);
+/// The same once a call to it has failed, so that a crowd of retries shares one question.
+const DOUBT: Duration = Duration::from_millis(25);
+/// A run that nobody uses is let go of, which frees its memory and lets a new server have it. This
+/// is longer than a committer waits before it first expires sessions.
+const IDLE: Duration = Duration::from_secs(360);
+/// The same while this server has more runs than there can be, most of them then mere names.
+const IDLE_WHEN_CROWDED: Duration = Duration::from_secs(5);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Places {
+    registry: Arc<Registry>,
+    membership: Arc<Membership>,
+    metrics: Arc<Metrics>,
+    runs: Mutex<HashMap<String, Slot>>,
+}
+
+/// Locked while etcd is being asked, so that one question serves every call that is waiting.
+type Slot = Arc<tokio::sync::Mutex<Option<Known>>>;
+
+enum Known {
+    Own { committer: Committer, lease: i64, last_used: Instant },
+    Other { peer: Arc<Peer>, failures: u64, learned: Instant },
+}
+
+impl Places {
+    pub fn new(
+        registry: Arc<Registry>,
+        membership: Arc<Membership>,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
+        Arc::new(Self { registry, membership, metrics, runs: Mutex::default() })
+    }
+
+    pub async fn locate(self: &Arc<Self>, run: &str) -> Result<Place> {
+        self.membership.standing()?;
+        let slot = self.runs().entry(run.to_owned()).or_default().clone();
+        let mut known = slot.lock_owned().await;
+        let me = self.membership.standing()?;
+        if let Some(place) = known.as_mut().and_then(|it| it.place(me.lease)) {
+            return Ok(place);
+        }
+        let (places, run) = (self.clone(), run.to_owned());
+        // In a task of its own, since loading a large run may outlast the caller's patience.
+        let finding = tokio::spawn(async move {
+            if let Some(Known::Own { committer, .. }) = known.take() {
+                committer.fail(error!(Unavailable, "this server's lease has ended")).await;
+            }
+            let started = Instant::now();
+            let (found, place) = match places.registry.claim(&run, &me).await? {
+                Claim::Won(store) => {
+                    tracing::info!(run, took = ?started.elapsed(), "owning");
+                    let committer = places.serve(run, *store);
+                    let own = Known::Own {
+                        committer: committer.clone(),
+                        lease: me.lease,
+                        last_used: Instant::now(),
+                    };
+                    (own, Place::Here(committer))
+                }
+                Claim::OwnedBy(server, alive_at) => {
+                    let peer = places.membership.peer(&server, alive_at)?;
+                    let (failures, learned) = (peer.failures(), Instant::now());
+                    (Known::Other { peer: peer.clone(), failures, learned }, Place::At(peer))
+                }
+            };
+            *known = Some(found);
+            Ok(place)
+        });
+        finding.await.map_err(|cause| error!(Internal, "{cause}"))?
+    }
+
+    pub async fn release_idle_runs(&self) {
+        loop {
+            sleep(LOOK_EVERY).await;
+            let lease = self.membership.lease();
+            let mut runs = self.runs();
+            let idle = if runs.len() > RUNS { IDLE_WHEN_CROWDED } else { IDLE };
+            runs.retain(|_, slot| {
+                // A slot that a call holds must stay the only one for its run.
+                let Some(known) = Arc::get_mut(slot).map(|it| it.get_mut()) else { return true };
+                match known {
+                    Some(Known::Own { committer, lease: held, last_used }) => {
+                        if *held == lease && committer.is_running() && last_used.elapsed() < idle {
+                            return true;
+                        }
+                        let committer = committer.clone();
+                        tokio::spawn(async move { committer.stop().await });
+                        false
+                    }
+                    Some(Known::Other { learned, .. }) => learned.elapsed() < TRUST,
+                    None => false,
+                }
+            });
+        }
+    }
+
+    pub async fn release_all(&self) {
+        let slots: Vec<_> = self.runs().values().cloned().collect();
+        let release = async |slot: Slot| {
+            if let Some(Known::Own { committer, .. }) = slot.lock().await.take() {
+                _ = committer.stop().await;
+            }
+        };
+        join_all(slots.into_iter().map(release)).await;
+    }
+
+    fn serve(&self, run: String, store: RunStore) -> Committer {
+        let committer = Committer::start(store, self.metrics.clone());
+        let (watched, owned_runs) = (committer.clone(), self.metrics.owned_runs.clone());
+        self.metrics.takeovers.inc();
+        owned_runs.inc();
+        tokio::spawn(async move {
+            match watched.stopped().await {
+                Ok(()) => tracing::info!(run, "released"),
+                Err(cause) => tracing::warn!(run, %cause, "no longer owning"),
+            }
+            owned_runs.dec();
+        });
+        committer
+    }
+
+    fn runs(&self) -> MutexGuard<'_, HashMap<String, Slot>> {
+        self.runs.lock().expect("no holder panics")
+    }
+}
+
+impl Known {
+    /// None if it is out of date.
+    fn place(&mut self, current_lease: i64) -> Option<Place> {
+        match self {
+            Self::Own { committer, lease, last_used } => {
+                *last_used = Instant::now();
+                (*lease == current_lease && committer.is_running())
+                    .then(|| Place::Here(committer.clone()))
+            }
+            Self::Other { peer, failures, learned } => {
+                let trusted_for = if peer.failures() == *failures { TRUST } else { DOUBT };
+                (learned.elapsed() < trusted_for && !peer.gone.is_cancelled())
+                    .then(|| Place::At(peer.clone()))
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Finds out who is calling, and refuses a method above their role. Which run they reach is
+//! checked where the run is known, by [`Call`](crate::server::calls::Call).
+
+use std::sync::{Arc, LazyLock};
+
+use http::HeaderValue;
+use http::header::AUTHORIZATION;
+use tonic::Status;
+
+use super::{Next, Request, Response};
+use crate::error::{Result, ensure, error};
+use crate::server::access::{Principal, Tokens};
+use crate::server::link::Link;
+use crate::server::methods::Method;
+use crate::server::peer::Route;
+
+/// Where a call comes from. Each that needs a role has an `Arc` of one among its extensions.
+pub struct Origin {
+    pub principal: Arc<Principal>,
+    pub link: Arc<Link>,
+    /// For the run's owner to check again, if the call is forwarded.
+    pub authorization: Option<HeaderValue>,
+    pub route: Route,
+}
+
+pub async fn authenticate(
+    tokens: Arc<Option<Tokens>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Status> {
+    let method = Method::at(request.uri().path());
+    let mut authorization = request.headers_mut().remove(AUTHORIZATION);
+    authorization.iter_mut().for_each(|value| value.set_sensitive(true));
+    if let Some(least) = method.role {
+        let link = Link::of(&request).clone();
+        let principal = match &*tokens {
+            Some(tokens) => bearer(tokens, authorization.as_ref())?,
+            None => without_token(&link),
+        };
+        let Principal { name, role, .. } = &*principal;
+        if *role < least {
+            let method = method.name;
+            let refusal = error!(
+                PermissionDenied,
+                "{method} needs the role {least}, and the token {name:?} has the role {role}"
+            );
+            return Err(refusal.into());
+        }
+        let route = Route::from_headers(request.headers());
+        request.extensions_mut().insert(Arc::new(Origin { principal, link, authorization, route }));
+    }
+    Ok(next.run(request).await)
+}
+
+impl Origin {
+    pub fn of(extensions: &http::Extensions) -> &Arc<Self> {
+        extensions.get().expect("every method of ours needs a role")
+    }
+}
+
+fn bearer(tokens: &Tokens, header: Option<&HeaderValue>) -> Result<Arc<Principal>> {
+    let parts = header.and_then(|value| value.to_str().ok()?.split_once(' '));
+    let (scheme, secret) = parts.unwrap_or_default();
+    ensure!(
+        scheme.eq_ignore_ascii_case("bearer"),
+        Unauthenticated,
+        "this server needs a token: set SEEDBANK_TOKEN, or send \"authorization: Bearer TOKEN\""
+    );
+    tokens
+        .find(secret.trim())
+        .ok_or_else(|| error!(Unauthenticated, "this server knows no such token"))
+}
+
+fn without_token(link: &Link) -> Arc<Principal> {
+    static ANONYMOUS: LazyLock<Arc<Principal>> =
+        LazyLock::new(|| Principal::unrestricted("anonymous".to_owned()).into());
+    match &link.certificate {
+        Some(hash) => Principal::unrestricted(format!("certificate {hash}")).into(),
+        None => ANONYMOUS.clone(),
+    }
+}

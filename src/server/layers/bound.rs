@@ -1,0 +1,163 @@
+//! Bounds what a call holds: a place among the calls in progress, the size of its messages, the
+//! bytes it has sent or left unread, and the time for which it may stand still.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tokio::time::{Sleep, sleep};
+use tonic::body::Body;
+use tonic::{Code, Status};
+
+use super::framing::Framing;
+use super::{Next, Request, Response, code_in};
+use crate::error::{Result, ensure, error};
+use crate::limits::STALL;
+use crate::server::link::Link;
+use crate::server::methods::Method;
+use crate::server::quota::Share;
+use crate::wire::refusal_in;
+
+/// Less than this is not counted, so that small calls go on however much the large ones hold.
+const SMALL_BYTES: usize = 16 << 10;
+
+/// What a call has taken, kept until its response has ended.
+struct Holdings {
+    _place: Share,
+    request_bytes: Mutex<Option<Share>>,
+}
+
+struct BoundedRequest {
+    body: Body,
+    method: &'static Method,
+    link: Arc<Link>,
+    holdings: Arc<Holdings>,
+    framing: Framing,
+    /// So far in the call or, in a conversation, in the message.
+    received: usize,
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+pub async fn bound((): (), request: Request, next: Next) -> Result<Response, Status> {
+    let (method, link) = (Method::at(request.uri().path()), Link::of(&request).clone());
+    let holdings = Arc::new(Holdings { _place: link.calls.take(1)?, request_bytes: None.into() });
+    let request = request.map(|body| {
+        let (link, holdings, framing) = (link.clone(), holdings.clone(), Framing::default());
+        Body::new(BoundedRequest {
+            body,
+            method,
+            link,
+            holdings,
+            framing,
+            received: 0,
+            stall: None,
+        })
+    });
+    let response = next.run(request).await;
+    check_decoded(&response)?;
+    Ok(response.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            let _until_the_end = &holdings;
+            count_until_read(frame, &link)
+        }))
+    }))
+}
+
+/// tonic reports a request that it cannot decode as INTERNAL, which would invite a retry.
+fn check_decoded(response: &Response) -> Result<()> {
+    if code_in(response.headers()) == Some(Code::Internal)
+        && let Some(status) = Status::from_header_map(response.headers())
+    {
+        let cause = status.message();
+        ensure!(
+            refusal_in(&status).is_some(),
+            InvalidArgument,
+            "the request is malformed: {cause}"
+        );
+    }
+    Ok(())
+}
+
+/// HTTP/2 keeps a frame until the peer has room for it, and the share lasts just as long.
+fn count_until_read(frame: Frame<Bytes>, link: &Link) -> Frame<Bytes> {
+    struct Counted {
+        data: Bytes,
+        _share: Share,
+    }
+    impl AsRef<[u8]> for Counted {
+        fn as_ref(&self) -> &[u8] {
+            &self.data
+        }
+    }
+
+    let Some(data) = frame.data_ref().filter(|data| data.len() > SMALL_BYTES) else { return frame };
+    match link.unread_bytes.take(data.len()) {
+        Ok(_share) => Frame::data(Bytes::from_owner(Counted { data: data.clone(), _share })),
+        // Not a refusal, since the call has taken effect.
+        Err(cause) => {
+            let mut trailers = http::HeaderMap::new();
+            _ = Status::from(error!(Unavailable, "{cause}")).add_header(&mut trailers);
+            Frame::trailers(trailers)
+        }
+    }
+}
+
+impl BoundedRequest {
+    fn count(&mut self, data: &[u8]) -> Result<()> {
+        let Method { name, message_bytes: limit, is_conversation, .. } = *self.method;
+        let longest = self.framing.advance(data);
+        ensure!(
+            longest <= limit,
+            LimitExceeded,
+            "the message has {longest} bytes, and the limit for {name} is {limit}"
+        );
+        let before = self.received;
+        self.received = match is_conversation {
+            true => self.framing.partial_bytes().unwrap_or_default(),
+            false => before + data.len(),
+        };
+        if before.max(self.received) <= SMALL_BYTES {
+            return Ok(());
+        }
+        let mut held = self.holdings.request_bytes.lock().expect("no holder panics");
+        match &mut *held {
+            Some(share) if self.received >= before => share.grow(self.received - before)?,
+            _ if self.received <= SMALL_BYTES => *held = None,
+            _ => *held = Some(self.link.held_bytes.take(self.received)?),
+        }
+        Ok(())
+    }
+}
+
+impl http_body::Body for BoundedRequest {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(context) {
+            self.stall = None;
+            if let Some(data) = next.iter().flatten().find_map(Frame::data_ref) {
+                self.count(data)?;
+            }
+            return Poll::Ready(next);
+        }
+        if self.method.is_conversation && self.framing.partial_bytes().is_none() {
+            return Poll::Pending;
+        }
+        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL))).as_mut().poll(context));
+        // Of this kind because a retry may fare better.
+        let stalled =
+            error!(Overloaded, "the request stood still for {STALL:?}, which is the limit");
+        Poll::Ready(Some(Err(stalled.into())))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

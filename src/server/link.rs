@@ -1,0 +1,59 @@
+//! What one connection, and all of them together, may hold.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::quota::{Quota, Share};
+use crate::error::Result;
+use crate::limits::{
+    CALLS, CALLS_PER_CONNECTION, CONNECTIONS, HELD_BYTES, HELD_BYTES_PER_CONNECTION, UNREAD_BYTES,
+};
+
+#[derive(Clone)]
+pub struct Capacity {
+    pub connections: Arc<Quota>,
+    pub calls: Arc<Quota>,
+    pub held_bytes: Arc<Quota>,
+}
+
+/// A connection. Every request has an `Arc` of its own among its extensions.
+pub struct Link {
+    pub peer: SocketAddr,
+    /// The start of the SHA-256 of the client's certificate, under mutual TLS.
+    pub certificate: Option<String>,
+    pub calls: Arc<Quota>,
+    pub held_bytes: Arc<Quota>,
+    /// Counts against nobody else, since nothing makes a client let go of these.
+    pub unread_bytes: Arc<Quota>,
+    _connection: Share,
+}
+
+impl Capacity {
+    pub fn new() -> Self {
+        Self {
+            connections: Quota::new("connections", CONNECTIONS),
+            calls: Quota::new("calls and streams in progress", CALLS),
+            held_bytes: Quota::new("bytes in uploads, downloads and samples", HELD_BYTES),
+        }
+    }
+
+    pub fn admit(&self, peer: SocketAddr) -> Result<Link> {
+        Ok(Link {
+            peer,
+            certificate: None,
+            calls: self.calls.child("calls and streams on one connection", CALLS_PER_CONNECTION),
+            held_bytes: self.held_bytes.child(
+                "bytes in one connection's uploads, downloads and samples",
+                HELD_BYTES_PER_CONNECTION,
+            ),
+            unread_bytes: Quota::new("bytes of unread replies on one connection", UNREAD_BYTES),
+            _connection: self.connections.take(1)?,
+        })
+    }
+}
+
+impl Link {
+    pub fn of<B>(request: &http::Request<B>) -> &Arc<Self> {
+        request.extensions().get().expect("the listener has added it")
+    }
+}

@@ -1,0 +1,166 @@
+//! Accepting connections: TCP, TLS and HTTP/2.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tonic::body::Body;
+use tower::ServiceExt;
+
+use super::layers::Stack;
+use super::link::{Capacity, Link};
+use crate::error::{Result, error};
+use crate::limits::{CALLS_PER_CONNECTION, STALL};
+
+/// How long calls in progress get to finish once their connection is told to close.
+pub const DRAIN: Duration = Duration::from_secs(3);
+/// After a failure to accept, which repeats at once while descriptors are short.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
+/// How often to look for peers that vanished without closing their connections.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+/// All the workers of a job connect in the same instant. The kernel may allow fewer.
+const BACKLOG: u32 = 16_384;
+/// Several streams' windows, so that one that is held up does not stop the others.
+const CONNECTION_WINDOW_BYTES: u32 = 4 << 20;
+
+pub struct Listener {
+    socket: TcpListener,
+    pub address: SocketAddr,
+}
+
+/// What each connection gets.
+#[derive(Clone)]
+pub struct Grpc {
+    pub stack: Stack,
+    pub tls: Option<TlsAcceptor>,
+    pub capacity: Capacity,
+    pub stopping: CancellationToken,
+}
+
+pub async fn resolve(address: &str) -> Result<SocketAddr> {
+    let found = lookup_host(address).await.map(|mut found| found.next());
+    let found = found.and_then(|first| first.ok_or(std::io::ErrorKind::NotFound.into()));
+    found.map_err(|cause| error!(InvalidArgument, "cannot listen on {address}: {cause}"))
+}
+
+/// A port that is ours, and that refuses connections until the server is ready for them.
+pub struct Port {
+    socket: TcpSocket,
+    pub address: SocketAddr,
+}
+
+impl Port {
+    pub fn bind(address: SocketAddr) -> Result<Self> {
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.local_addr().map(|address| Self { socket, address })
+        };
+        bind().map_err(|cause| error!(Io, "cannot listen on {address}: {cause}"))
+    }
+
+    pub fn open(self) -> Result<Listener> {
+        let Self { socket, address } = self;
+        let socket = socket
+            .listen(BACKLOG)
+            .map_err(|cause| error!(Io, "cannot listen on {address}: {cause}"))?;
+        Ok(Listener { socket, address })
+    }
+}
+
+impl Listener {
+    pub async fn accept(&self) -> (TcpStream, SocketAddr) {
+        loop {
+            match self.socket.accept().await {
+                Ok(accepted) => return accepted,
+                Err(cause) => {
+                    tracing::warn!(%cause, "cannot accept a connection");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Completes once the server is stopping and every connection has closed.
+    pub async fn serve(self, grpc: Grpc) {
+        let connections = TaskTracker::new();
+        while let Some((socket, peer)) = grpc.stopping.run_until_cancelled(self.accept()).await {
+            match grpc.capacity.admit(peer) {
+                Ok(link) => _ = connections.spawn(grpc.clone().secure(socket, link)),
+                Err(cause) => tracing::warn!(%peer, %cause, "closing a connection"),
+            }
+        }
+        drop(self);
+        connections.close();
+        connections.wait().await;
+    }
+}
+
+impl Grpc {
+    async fn secure(self, socket: TcpStream, mut link: Link) {
+        _ = socket.set_nodelay(true);
+        let Some(tls) = &self.tls else { return self.converse(socket, link).await };
+        let handshake = self.stopping.run_until_cancelled(timeout(STALL, tls.accept(socket)));
+        match handshake.await {
+            Some(Ok(Ok(stream))) => {
+                let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+                link.certificate = shown.map(|it| hex::encode(&Sha256::digest(it)[..8]));
+                // Boxed, or every plain connection would carry room for TLS.
+                Box::pin(self.converse(stream, link)).await;
+            }
+            Some(Ok(Err(cause))) => tracing::debug!(peer = %link.peer, %cause, "no TLS handshake"),
+            Some(Err(_)) | None => {}
+        }
+    }
+
+    async fn converse(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        link: Link,
+    ) {
+        let (link, is_used) = (Arc::new(link), AtomicBool::new(false));
+        let service = service_fn(|mut request: http::Request<Incoming>| {
+            is_used.store(true, Relaxed);
+            request.extensions_mut().insert(link.clone());
+            self.stack.clone().oneshot(request.map(Body::new))
+        });
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(KEEPALIVE)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            // Above the quota, so that a caller is told of that instead of being kept waiting.
+            .max_concurrent_streams(2 * CALLS_PER_CONNECTION as u32)
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(stream), service);
+        let never_used = async {
+            sleep(STALL).await;
+            if is_used.load(Relaxed) {
+                std::future::pending().await
+            }
+        };
+        // A token of its own, since all would contend for the lock of a shared one at each poll.
+        let (mut connection, stopping) = (pin!(connection), self.stopping.child_token());
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = stopping.cancelled() => {}
+            () = never_used => {}
+        }
+        connection.as_mut().graceful_shutdown();
+        _ = timeout(DRAIN, connection).await;
+    }
+}

@@ -1,0 +1,134 @@
+//! `CheckpointService`.
+
+use tonic::{Request, Response, Streaming};
+
+use super::Service;
+use super::collective::{Caller, Collective};
+use crate::blocking;
+use crate::error::{Result, ensure};
+use crate::model::SharedState;
+use crate::model::names::check_name;
+use crate::run::{CheckpointName, Claim, Contribution, Run};
+use crate::server::calls::Answer;
+use crate::snapshot::Snapshot;
+use crate::wire::pb::checkpoint_service_server::CheckpointService;
+use crate::wire::pb::{self, resume_request};
+use crate::wire::{join_upload, required};
+
+#[tonic::async_trait]
+impl CheckpointService for Service {
+    async fn checkpoint(
+        &self,
+        request: Request<pb::CheckpointRequest>,
+    ) -> Answer<pb::CheckpointResponse> {
+        let (call, request) = self.calls.accept(request);
+        let pb::CheckpointRequest { run, incarnation, arrival, label, attachment, distinct, keep } =
+            request;
+        let caller = Caller::new(call, &run, incarnation, arrival)?;
+        let attachment = attachment.unwrap_or_default().try_into()?;
+        let contribution = Contribution { attachment, distinct, keep };
+        Ok(Response::new(
+            self.gather(&self.checkpoints, Checkpoint { label }, caller, contribution).await?,
+        ))
+    }
+
+    async fn resume(
+        &self,
+        request: Request<Streaming<pb::ResumeRequest>>,
+    ) -> Answer<pb::ResumeResponse> {
+        let (call, messages) = self.calls.accept(request);
+        let (request, file) =
+            join_upload(messages, |run| call.origin.principal.check_run(run).map(drop)).await?;
+        let caller = Caller::new(call, &request.run, request.incarnation, request.arrival)?;
+        let is_first = caller.member.index() == 0;
+        let claim = blocking::run(move || claim(request, is_first.then_some(&file))).await??;
+        Ok(Response::new(self.gather(&self.resumes, Resume, caller, claim).await?))
+    }
+}
+
+fn claim(request: pb::ResumeRequest, file: Option<&Vec<u8>>) -> Result<Claim> {
+    request.registered.iter().try_for_each(|name| check_name("state's name", name))?;
+    let (checkpoint, file) = match required(request.checkpoint, "checkpoint's label or sha256")? {
+        resume_request::Checkpoint::Label(label) => {
+            check_name("snapshot label", &label)?;
+            (CheckpointName::Label(label), None)
+        }
+        resume_request::Checkpoint::Sha256(sha256) => {
+            check_name("sha256", &sha256)?;
+            let file = file.map(|bytes| Snapshot::from_json(bytes)).transpose()?;
+            let is_as_named = file.as_ref().is_none_or(|file| file.sha256() == sha256);
+            ensure!(is_as_named, InvalidArgument, "the file's sha256 is not {sha256}");
+            (CheckpointName::Sha256(sha256), file)
+        }
+    };
+    let registered = request.registered.into_iter().collect();
+    Ok(Claim { checkpoint, file, registered, allow_resize: request.allow_resize })
+}
+
+#[derive(Clone)]
+struct Checkpoint {
+    label: String,
+}
+
+impl Collective for Checkpoint {
+    type Brought = Contribution;
+    type Reply = pb::CheckpointResponse;
+
+    const METHOD: &str = "Checkpoint";
+
+    fn name(&self) -> String {
+        format!("checkpoint {:?}", self.label)
+    }
+
+    fn admit(&self, run: &mut Run, incarnation: u64) -> Result<()> {
+        run.command(incarnation, |run| run.check_checkpoint_label(&self.label))
+    }
+
+    fn apply(&self, run: &mut Run, brought: Vec<Contribution>) -> Result<Vec<Self::Reply>> {
+        let mut replies = vec![pb::CheckpointResponse::default(); brought.len()];
+        for SharedState { name, members } in run.checkpoint(&self.label, brought)? {
+            // Telling each of a thousand members about all the others would take megabytes.
+            for &member in members.iter().filter(|&&member| member != 0) {
+                let other = if member == members[0] { members[1] } else { members[0] };
+                let pair = vec![member.min(other), member.max(other)];
+                replies[member as usize]
+                    .shared
+                    .push(pb::SharedState { name: name.clone(), members: pair });
+            }
+            replies[0].shared.push(pb::SharedState { name, members });
+        }
+        Ok(replies)
+    }
+}
+
+#[derive(Clone)]
+struct Resume;
+
+impl Collective for Resume {
+    type Brought = Claim;
+    type Reply = pb::ResumeResponse;
+
+    const METHOD: &str = "Resume";
+
+    fn name(&self) -> String {
+        "restore".to_owned()
+    }
+
+    /// Where there is no run, there is no history that a stale member could rewind.
+    fn admit(&self, run: &mut Run, incarnation: u64) -> Result<()> {
+        if run.incarnation()? == 0 { Ok(()) } else { run.command(incarnation, |_| Ok(())) }
+    }
+
+    fn apply(&self, run: &mut Run, brought: Vec<Claim>) -> Result<Vec<Self::Reply>> {
+        let resumed = run.resume(brought)?;
+        let reply = |attachment: crate::Attachment| pb::ResumeResponse {
+            incarnation: 0,
+            root_seed: resumed.root_seed,
+            label: resumed.label.clone().unwrap_or_default(),
+            saved_members: resumed.saved_members,
+            attachment: Some(attachment.into()),
+            undo_label: resumed.undo_label.clone().unwrap_or_default(),
+        };
+        Ok(resumed.attachments.into_iter().map(reply).collect())
+    }
+}

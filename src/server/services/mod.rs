@@ -1,0 +1,88 @@
+//! The gRPC services. Each turns requests into commands on a run.
+
+mod audit;
+mod checkpoint;
+mod collective;
+mod derivation;
+mod device;
+mod download;
+mod gatherings;
+mod generator;
+mod reservations;
+mod run;
+mod sample;
+mod session;
+mod snapshot;
+mod when_woken;
+
+use std::sync::Arc;
+
+use gatherings::Gatherings;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+
+use super::health::Health;
+use super::metrics::Metrics;
+use crate::limits::LARGE_MESSAGE_BYTES;
+use crate::run::{Claim, Contribution};
+use crate::server::calls::Calls;
+use crate::wire::pb::{
+    self, audit_service_server::AuditServiceServer,
+    checkpoint_service_server::CheckpointServiceServer,
+    derivation_service_server::DerivationServiceServer, device_service_server::DeviceServiceServer,
+    generator_service_server::GeneratorServiceServer, run_service_server::RunServiceServer,
+    sample_service_server::SampleServiceServer, session_service_server::SessionServiceServer,
+    snapshot_service_server::SnapshotServiceServer,
+};
+
+/// Implements every service.
+#[derive(Clone)]
+struct Service {
+    calls: Calls,
+    metrics: Arc<Metrics>,
+    stopping: CancellationToken,
+    checkpoints: Arc<Gatherings<Contribution, pb::CheckpointResponse>>,
+    resumes: Arc<Gatherings<Claim, pb::ResumeResponse>>,
+}
+
+pub fn all(
+    calls: Calls,
+    metrics: Arc<Metrics>,
+    stopping: CancellationToken,
+    health: &Health,
+) -> Routes {
+    let (checkpoints, resumes) = (Gatherings::new(), Gatherings::new());
+    let service = Service { calls, metrics, stopping, checkpoints, resumes };
+    // Each method's own limit has been applied by then.
+    let most = LARGE_MESSAGE_BYTES;
+    public(health)
+        .add_service(GeneratorServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .add_service(DeviceServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .add_service(SnapshotServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .add_service(CheckpointServiceServer::new(service.clone()))
+        .add_service(AuditServiceServer::new(service.clone()))
+        .add_service(DerivationServiceServer::new(service.clone()))
+        .add_service(SampleServiceServer::new(service.clone()))
+        .add_service(RunServiceServer::new(service.clone()))
+        .add_service(SessionServiceServer::new(service))
+}
+
+/// Health and reflection.
+pub fn public(health: &Health) -> Routes {
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .include_reflection_service(false)
+            .register_encoded_file_descriptor_set(pb::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(
+                tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
+            )
+            // Lets grpcurl print error details.
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let built_in = "the descriptors come from the build";
+    Routes::new(health.service())
+        .add_service(reflection().build_v1().expect(built_in))
+        .add_service(reflection().build_v1alpha().expect(built_in))
+}

@@ -1,0 +1,86 @@
+//! Any server accepts any call.
+
+use futures_util::{TryStreamExt, stream};
+use itertools::Itertools;
+use seedbank::{Attachment, Checkpoint, Member, Restore, Resume};
+
+use super::{owner, server_on, sort_by_ownership};
+use crate::etcd::Etcd;
+use crate::grpc::pb::generator_service_client::GeneratorServiceClient;
+use crate::grpc::pb::{self, generator_id::Kind, reservation_result};
+
+#[tokio::test]
+async fn every_shape_of_call_reaches_the_owner_through_another_server() {
+    let etcd = Etcd::start();
+    let mut servers = [(); 3].map(|()| server_on(&etcd.url()));
+    sort_by_ownership(&mut servers, &etcd, "job", "");
+    let [owner, second, third] = &servers;
+
+    assert_eq!(second.json("reserve g --count 5 --run job")["offset"], "0");
+    second.cli("generator show absent --run job").assert_fails(3, "has no generator");
+    third.json("snapshot save s.json --run job");
+    third.json("reserve g --count 5 --run job");
+    third.json("snapshot restore s.json");
+    assert_eq!(owner.json("generator show g --run job")["offset"], "5");
+    let event = owner.log().into_iter().rfind(|event| event["method"] == "ImportSnapshot").unwrap();
+    assert!(event["forwarded_for"].is_string() && event["forwarded_for"] != event["peer"]);
+
+    let runs = [second.run("job").await, third.run("job").await];
+    let member = |index| Member::new(index, 2).unwrap();
+    let checkpoint = || Checkpoint::new("c", Attachment::default());
+    tokio::try_join!(
+        runs[0].checkpoint(member(0), checkpoint()),
+        runs[1].checkpoint(member(1), checkpoint())
+    )
+    .unwrap();
+    let resume = || Resume::from_label("c");
+    let resumed =
+        tokio::try_join!(runs[0].resume(member(0), resume()), runs[1].resume(member(1), resume()))
+            .unwrap();
+    assert_eq!(resumed.0.run.incarnation(), resumed.1.run.incarnation());
+    assert_eq!(servers.each_ref().map(|it| it.metric("seedbank_owned_runs")), [1.0, 0.0, 0.0]);
+}
+
+#[tokio::test]
+async fn runs_spread_over_the_servers_and_one_stream_or_fork_spans_them() {
+    let etcd = Etcd::start();
+    let servers = [(); 2].map(|()| server_on(&etcd.url()));
+    let client = servers[0].client().await;
+    let source = client.run("source").unwrap();
+    source.set_random_seed_generator("g", 7).await.unwrap().reserve(5).await.unwrap();
+    source.create_snapshot("s").await.unwrap();
+    let names = (0..30).map(|number| format!("fork{number:02}")).collect_vec();
+    for name in &names {
+        client.run(name).unwrap().restore(Restore::from_run("source", "s")).await.unwrap();
+    }
+    assert_eq!(names.iter().map(|name| owner(&etcd, name)).unique().count(), 2);
+    let listed = servers[1].client().await.list_runs().await.unwrap();
+    assert_eq!(listed.len(), 31);
+    assert_eq!(listed[30], source.info().await.unwrap());
+
+    let generator = Some(pb::GeneratorId { kind: Some(Kind::Name("g".into())), state_index: None });
+    let message = move |(count, run): (u64, String)| pb::ReserveStreamRequest {
+        run,
+        requests: vec![pb::ReservationRequest {
+            generator: generator.clone(),
+            count,
+            ..Default::default()
+        }],
+        ..Default::default()
+    };
+    let messages = (1..).zip([names.clone(), names].concat()).map(message);
+    let replies = GeneratorServiceClient::new(servers[0].channel().await)
+        .reserve_stream(stream::iter(messages))
+        .await;
+    let replies: Vec<_> = replies.unwrap().into_inner().try_collect().await.unwrap();
+    assert_eq!(replies.len(), 60);
+    for (count, reply) in (1..).zip(replies) {
+        let offset = Some(if count <= 30 { 5 } else { 5 + count - 30 });
+        let expected = reservation_result::Result::Reservation(pb::Reservation {
+            seed: Some(7),
+            offset,
+            count,
+        });
+        assert_eq!(reply.results[0].result, Some(expected));
+    }
+}

@@ -1,0 +1,87 @@
+//! TLS and logins, towards etcd and between the servers.
+
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use super::sort_by_ownership;
+use crate::access::{secret, with_tokens};
+use crate::certificates::issue;
+use crate::etcd::Etcd;
+use crate::harness::*;
+
+fn serve_once(folder: &Path, flags: &str) -> Output {
+    Output::of(&mut seedbank(folder, &format!("serve --listen 127.0.0.1:0 {flags}")))
+}
+
+#[test]
+fn forwarding_keeps_mutual_tls_and_the_callers_token() {
+    let (etcd, shared) = (Etcd::start(), with_tokens());
+    issue(shared.path(), "ca", &["server", "worker"]);
+    let at = shared.path().display();
+    let flags = format!(
+        "--etcd {} --tokens {at}/tokens.toml --tls-cert {at}/server.pem --tls-key {at}/server.key --tls-client-ca {at}/ca.pem",
+        etcd.url()
+    );
+    let mut servers = [(); 2].map(|()| Server::launch(TempDir::new().unwrap(), &flags));
+    let as_user = |name| {
+        format!(
+            "--ca-cert {at}/ca.pem --client-cert {at}/worker.pem --client-key {at}/worker.key --token {}",
+            secret(name)
+        )
+    };
+    sort_by_ownership(&mut servers, &etcd, "exp", &as_user("job"));
+    let [owner, other] = &servers;
+    other.json(&format!("reserve g --count 1 --run exp {}", as_user("job")));
+    other.json(&format!("seed g --value 1 --run exp {}", as_user("job")));
+    assert_eq!(owner.log().last().unwrap()["who"], "job");
+    other.cli(&format!("run show exp {}", as_user("bob"))).assert_fails(10, "not for run");
+    other
+        .cli(&format!("generator show --device cpu --run exp {}", as_user("viewer")))
+        .assert_fails(10, "a reader may not");
+}
+
+#[test]
+fn etcd_may_ask_for_a_client_certificate() {
+    let scratch = TempDir::new().unwrap();
+    issue(scratch.path(), "ca", &["etcd", "seedbank"]);
+    let at = scratch.path().display().to_string();
+    let flags = format!(
+        "--cert-file {at}/etcd.pem --key-file {at}/etcd.key --trusted-ca-file {at}/ca.pem --client-cert-auth"
+    );
+    let etcd = Etcd::alone("https", &flags);
+    let flags = format!(
+        "--etcd {} --etcd-ca ca.pem --etcd-cert seedbank.pem --etcd-key seedbank.key",
+        etcd.url()
+    );
+    Server::launch(scratch, &flags).json("generator create g --seed 1");
+}
+
+#[test]
+fn a_user_needs_only_the_prefix_and_logs_in_again_after_etcd_restarts() {
+    let (mut etcd, scratch) = (Etcd::alone("http", "--bcrypt-cost 4"), TempDir::new().unwrap());
+    for line in [
+        "user add root:root",
+        "user add bank:opensesame",
+        "role add bank",
+        "role grant-permission bank --prefix readwrite /seedbank/",
+        "user grant-role bank bank",
+        "auth enable",
+    ] {
+        etcd.ctl(line);
+    }
+    fs::write(scratch.path().join("password"), "opensesame\r\n").unwrap();
+    fs::write(scratch.path().join("wrong"), "open").unwrap();
+    let login = format!("--etcd {} --etcd-user bank --etcd-password-file", etcd.url());
+    serve_once(scratch.path(), &format!("{login} wrong")).assert_fails(8, "authentication failed");
+    serve_once(scratch.path(), &format!("{login} password --etcd-prefix /x"))
+        .assert_fails(8, "permission denied");
+
+    let server = Server::launch(scratch, &format!("{login} password"));
+    server.json("generator create g --seed 1");
+    etcd.kill();
+    etcd.resume();
+    assert_eq!(server.json("reserve g --count 1")["offset"], "0");
+    assert!(!fs::read_to_string(server.path("log")).unwrap().contains("opensesame"));
+}

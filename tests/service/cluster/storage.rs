@@ -1,0 +1,145 @@
+//! What is kept in etcd, and staying within its limits.
+
+use std::fs;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::process::Signal;
+use seedbank::{Device, GeneratorId, Reserve, Snapshot};
+use tempfile::TempDir;
+
+use super::server_on;
+use crate::etcd::Etcd;
+use crate::harness::*;
+use crate::proxy::Proxy;
+
+/// Of 10,000 generators with a long key each, which is several times etcd's 1.5 MiB.
+async fn large_snapshot() -> Snapshot {
+    let embedded = Server::embedded();
+    let run = embedded.run("job").await;
+    let request = |index| {
+        (
+            GeneratorId::from(Device::new("cuda", index).unwrap()),
+            Reserve::new(5).key("k".repeat(400)),
+        )
+    };
+    run.reserve_batch((0..10_000).map(request)).await.unwrap();
+    run.snapshot().await.unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_restore_is_all_or_nothing_and_a_snapshot_moves_between_the_stores() {
+    let (snapshot, etcd) = (large_snapshot().await, Etcd::start());
+    let proxy = Proxy::to(&etcd.address).await;
+    let mut server = server_on(&proxy.address);
+    server.json("generator create old --seed 1 --run job");
+
+    let (run, copy) = (server.run("job").await, snapshot.clone());
+    proxy.hold_after(2 << 20);
+    let restoring = tokio::spawn(async move { run.restore(copy).await });
+    let has_later_part =
+        || etcd.keys("/seedbank/log/").iter().any(|key| key.ends_with("/00000001"));
+    eventually(async || has_later_part()).await;
+    server.stop(Signal::KILL);
+    restoring.abort();
+    let mut server = server_on(&etcd.url());
+    assert_eq!(server.json("run show job")["generator_count"], "1");
+    assert!(!has_later_part());
+
+    server.run("job").await.restore(snapshot.clone()).await.unwrap();
+    server.crash_and_resume();
+    let (from_etcd, embedded) =
+        (server.run("job").await.snapshot().await.unwrap(), Server::embedded());
+    let back = embedded.run("job").await.restore(from_etcd).await.unwrap().run;
+    assert_eq!(back.snapshot().await.unwrap().diff(&snapshot), []);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_log_is_swept_in_stretches_and_loses_nothing() {
+    let etcd = Etcd::start();
+    let mut server = server_on(&etcd.url());
+    let run = server.run("job").await;
+    let generator = run.set_random_seed_generator("g", 7).await.unwrap();
+    let key = |number: u64| Reserve::new(1).key(format!("{:0400}", number * 7919 % 10_007));
+    run.reserve_batch((0..1000).map(|number| (generator.id().clone(), key(number)))).await.unwrap();
+    for number in 1000..2000 {
+        generator.reserve(key(number)).await.unwrap();
+    }
+    let commits = etcd.keys("/seedbank/log/");
+    assert!(commits.len() < 800 && !commits[0].contains("/0000000000000001/"), "{}", commits.len());
+
+    server.crash_and_resume();
+    let known = (0..2000).map(|number| (generator.id().clone(), key(number).existing_only()));
+    itertools::assert_equal(
+        run.reserve_batch(known).await.unwrap().iter().map(|it| it.offset),
+        0..2000,
+    );
+    run.delete().await.unwrap();
+    run.close().await;
+    server.stop(Signal::TERM);
+    assert_eq!(etcd.keys("/"), ["/seedbank/format"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn history_is_compacted_so_that_more_than_the_quota_can_be_written() {
+    let etcd = Etcd::alone("http", "--quota-backend-bytes 150000000");
+    let server = server_on(&etcd.url());
+    let generator = server.run("job").await.set_random_seed_generator("g", 7).await.unwrap();
+    // Each reply of 2 MiB is remembered for a retry, and each third commit sweeps it.
+    for _ in 0..100 {
+        generator.random_many(1 << 18).await.unwrap();
+    }
+    assert_eq!(etcd.ctl("alarm list"), "");
+}
+
+#[test]
+fn damage_is_reported_and_never_served() {
+    let commit = "/seedbank/log/3:job/0000000000000002/00000000";
+    for (damage, cause) in [
+        (format!("del {commit}"), "commit 2 is missing"),
+        (format!("put {commit} 8"), "commit 2 is unreadable"),
+        (format!("put {commit} 88"), "commit 2 fails its checksum"),
+        ("del /seedbank/heads/job".into(), "its head is missing"),
+    ] {
+        let etcd = Etcd::start();
+        let mut server = server_on(&etcd.url());
+        server.json("generator create g --seed 7 --run job");
+        server.stop(Signal::TERM);
+        etcd.ctl(&damage);
+        server.resume();
+        server.cli("generator show g --run job").assert_fails(8, cause);
+        server.json("generator create g --seed 7 --run job/0");
+    }
+}
+
+#[test]
+fn prefixes_keep_clusters_apart_and_a_newer_format_is_refused() {
+    let etcd = Etcd::start();
+    let [one, other] =
+        ["/a", "/ab/"].map(|prefix| server_on(&format!("{} --etcd-prefix {prefix}", etcd.url())));
+    one.json("generator create g --seed 7");
+    other.cli("generator show g").assert_fails(3, "has no generator");
+    assert!(etcd.keys("/").iter().all(|key| key.starts_with("/a/") || key.starts_with("/ab/")));
+
+    etcd.ctl("put /seedbank/format 2");
+    let line = format!("serve --listen 127.0.0.1:0 --etcd {}", etcd.url());
+    Output::of(&mut seedbank(TempDir::new().unwrap().path(), &line))
+        .assert_fails(8, "format version \"2\"");
+}
+
+#[tokio::test]
+async fn contents_of_format_version_1_open_whole() {
+    let etcd = Etcd::start();
+    let mut client = etcd_client::Client::connect([etcd.url()], None).await.unwrap();
+    let dump = read_json(&data_file("v1/etcd/keys.json"));
+    for entry in dump["kvs"].as_array().unwrap() {
+        let [key, value] = ["key", "value"]
+            .map(|name| BASE64_STANDARD.decode(entry[name].as_str().unwrap()).unwrap());
+        client.put(key, value, None).await.unwrap();
+    }
+    let server = server_on(&etcd.url());
+    fs::copy(data_file("v1/etcd/expected.json"), server.path("expected.json")).unwrap();
+    assert_eq!(server.json("run list")["runs"][0]["snapshot_count"], "1");
+    server.json("snapshot save now.json --run golden");
+    server.json("snapshot diff expected.json now.json");
+    server.json("snapshot restore --label s --run golden");
+}

@@ -1,0 +1,83 @@
+//! TLS and mutual TLS.
+
+use std::fs;
+
+use seedbank::Client;
+use tempfile::TempDir;
+use tonic::transport::Channel;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+
+use crate::certificates::issue;
+use crate::harness::*;
+
+fn serve(flags: &str) -> Server {
+    let scratch = TempDir::new().unwrap();
+    issue(scratch.path(), "ca", &["server", "worker"]);
+    issue(scratch.path(), "other-ca", &["stranger"]);
+    Server::with(scratch, &format!("--tls-cert server.pem --tls-key server.key {flags}"))
+}
+
+#[tokio::test]
+async fn a_client_must_trust_the_server_and_probes_need_no_tls() {
+    let server = serve("--health-listen 127.0.0.1:0 --tls-peer-ca ca.pem");
+    server.json("generator create g --seed 1 --ca-cert ca.pem");
+    server.cli("run list").assert_fails(7, "cannot reach");
+    server.cli("run list --ca-cert other-ca.pem").assert_fails(7, "invalid peer certificate");
+    server
+        .cli(&format!("run list --ca-cert ca.pem --endpoint http://{}", server.address))
+        .assert_fails(2, "unencrypted");
+
+    let builder = Client::builder().ca_cert(server.path("ca.pem"));
+    let run =
+        builder.connect(&format!("https://{}", server.address)).await.unwrap().run("").unwrap();
+    assert_eq!(run.get_random_seed_generator("g").await.unwrap().reserve(5).await.unwrap().seed, 1);
+
+    let plain = server.other_address("health_address");
+    let mut health =
+        HealthClient::new(Channel::from_shared(format!("http://{plain}")).unwrap().connect_lazy());
+    for service in ["", "liveness"] {
+        let reply = health.check(HealthCheckRequest { service: service.into() }).await.unwrap();
+        assert_eq!(reply.get_ref().status(), ServingStatus::Serving);
+    }
+    server.cli(&format!("run list --endpoint {plain}")).assert_fails(9, "Unimplemented");
+}
+
+#[test]
+fn mutual_tls_lets_in_only_the_authoritys_clients_and_names_them() {
+    let server = serve("--tls-client-ca ca.pem");
+    let as_client =
+        |name| format!("--ca-cert ca.pem --client-cert {name}.pem --client-key {name}.key");
+    server.cli("run list --ca-cert ca.pem").assert_fails(7, "cannot reach");
+    server.cli(&format!("run list {}", as_client("stranger"))).assert_fails(7, "cannot reach");
+    server.json(&format!("seed --device cuda:0 --value 1 {}", as_client("worker")));
+    assert!(server.log().last().unwrap()["who"].as_str().unwrap().starts_with("certificate "));
+
+    // As Windows saves them, and as they come out of YAML.
+    for name in ["ca.pem", "worker.pem", "worker.key"] {
+        let text = fs::read_to_string(server.path(name)).unwrap();
+        fs::write(server.path(name), format!("\u{feff}  {}", text.replace('\n', "\r\n  ")))
+            .unwrap();
+    }
+    server.json(&format!("run list {}", as_client("worker")));
+}
+
+#[test]
+fn a_wrong_file_is_named() {
+    let server = serve("");
+    for (flags, cause) in [
+        ("--tls-cert server.pem", "--tls-cert and --tls-key go together"),
+        ("--tls-client-ca ca.pem", "need --tls-cert"),
+        ("--tls-cert server.key --tls-key server.key", "server.key has no valid PEM certificate"),
+        ("--tls-cert server.pem --tls-key ca.pem", "ca.pem has no unencrypted PEM private key"),
+        (
+            "--tls-cert server.pem --tls-key worker.key",
+            "cannot use worker.key as the key of server.pem",
+        ),
+    ] {
+        server.cli(&format!("serve --listen 127.0.0.1:0 {flags}")).assert_fails(2, cause);
+    }
+    server.cli("run list --ca-cert log").assert_fails(2, "log has no valid PEM certificate");
+    server.cli("run list --client-cert worker.pem").assert_fails(2, "go together");
+    assert!(!server.path("seedbank-data").exists());
+}
