@@ -23,6 +23,8 @@ pub const KEYS_PER_STATE: u64 = 4_000_000;
 /// A restore stores what it overwrites even past this.
 pub const SNAPSHOTS_PER_RUN: u64 = 10_000;
 
+/// For health and reflection, which need no token.
+pub const PUBLIC_MESSAGE_BYTES: usize = 4 << 10;
 pub const MESSAGE_BYTES: usize = 4 << 20;
 pub const BATCH_MESSAGE_BYTES: usize = 16 << 20;
 /// Fits `SetRngStateAll` for 25,000 devices that have all drawn from their CPU engine.
@@ -66,6 +68,7 @@ pub const CONNECTIONS: usize = 1 << 16;
 /// Calls and streams in progress.
 pub const CALLS: usize = 1 << 17;
 pub const CALLS_PER_CONNECTION: usize = 4096;
+pub const PUBLIC_CALLS_PER_CONNECTION: usize = 64;
 /// Commands that wait for one store.
 pub const QUEUED_COMMANDS: usize = 1 << 16;
 /// Large requests, snapshots being downloaded, and arrays being sampled.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::quota::{Quota, Share};
 use crate::error::Result;
 use crate::limits::{
-    CALLS, CALLS_PER_CONNECTION, CONNECTIONS, HELD_BYTES, HELD_BYTES_PER_CONNECTION, UNREAD_BYTES,
+    CALLS, CALLS_PER_CONNECTION, CONNECTIONS, HELD_BYTES, HELD_BYTES_PER_CONNECTION,
+    PUBLIC_CALLS_PER_CONNECTION, UNREAD_BYTES,
 };
 
 #[derive(Clone)]
@@ -22,6 +23,8 @@ pub struct Link {
     /// The start of the SHA-256 of the client's certificate, under mutual TLS.
     pub certificate: Option<String>,
     pub calls: Arc<Quota>,
+    /// Those that need no token, and so must not take room from those that have one.
+    pub public_calls: Arc<Quota>,
     pub held_bytes: Arc<Quota>,
     /// Counts against nobody else, since nothing makes a client let go of these.
     pub unread_bytes: Arc<Quota>,
@@ -42,6 +45,10 @@ impl Capacity {
             peer,
             certificate: None,
             calls: self.calls.child("calls and streams on one connection", CALLS_PER_CONNECTION),
+            public_calls: Quota::new(
+                "health and reflection calls on one connection",
+                PUBLIC_CALLS_PER_CONNECTION,
+            ),
             held_bytes: self.held_bytes.child(
                 "bytes in one connection's uploads, downloads and samples",
                 HELD_BYTES_PER_CONNECTION,

@@ -6,7 +6,9 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 
 use super::access::Role::{self, Operator, Reader, Worker};
-use crate::limits::{BATCH_MESSAGE_BYTES, LARGE_MESSAGE_BYTES, MESSAGE_BYTES};
+use crate::limits::{
+    BATCH_MESSAGE_BYTES, LARGE_MESSAGE_BYTES, MESSAGE_BYTES, PUBLIC_MESSAGE_BYTES,
+};
 
 #[derive(Clone, Copy)]
 pub struct Method {
@@ -99,7 +101,7 @@ const fn on_run(role: Role, name: &'static str) -> Method {
 }
 
 const fn public(name: &'static str) -> Method {
-    Method { role: None, ..on_run(Reader, name).on_no_run() }
+    Method { role: None, ..on_run(Reader, name).on_no_run().up_to(PUBLIC_MESSAGE_BYTES) }
 }
 
 impl Method {

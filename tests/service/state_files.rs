@@ -79,5 +79,6 @@ fn a_file_that_cannot_be_imported_changes_nothing() {
         server.cli(&format!("state import g --file {file}")).assert_fails(code, cause);
     }
     assert_eq!(server.cli("state export g").success(), before);
-    server.cli("state inspect data").assert_fails(2, "data has no RNG state");
+    fs::create_dir(server.path("empty")).unwrap();
+    server.cli("state inspect empty").assert_fails(2, "empty has no RNG state");
 }

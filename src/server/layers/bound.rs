@@ -43,7 +43,8 @@ struct BoundedRequest {
 
 pub async fn bound((): (), request: Request, next: Next) -> Result<Response, Status> {
     let (method, link) = (Method::at(request.uri().path()), Link::of(&request).clone());
-    let holdings = Arc::new(Holdings { _place: link.calls.take(1)?, request_bytes: None.into() });
+    let calls = if method.role.is_some() { &link.calls } else { &link.public_calls };
+    let holdings = Arc::new(Holdings { _place: calls.take(1)?, request_bytes: None.into() });
     let request = request.map(|body| {
         let (link, holdings, framing) = (link.clone(), holdings.clone(), Framing::default());
         Body::new(BoundedRequest {

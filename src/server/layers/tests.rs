@@ -112,6 +112,8 @@ async fn a_connection_with_too_many_calls_leaves_room_for_others() {
         (0..CALLS_PER_CONNECTION).map(|_| call(&greedy, CONVERSATION, 0)).collect();
     call(&greedy, UNARY, 0).assert_refused("4096 calls and streams on one connection").await;
     assert_eq!(code_in(call(&link(&capacity), UNARY, 0).finish().await.headers()), None);
+    let health = call(&greedy, "/grpc.health.v1.Health/Check", 0);
+    assert_eq!(code_in(health.finish().await.headers()), None);
     open.pop().unwrap().finish().await;
     assert_eq!(code_in(call(&greedy, UNARY, 0).finish().await.headers()), None);
 }
