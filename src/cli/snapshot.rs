@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 
 use super::output::{self, Report, about};
 use super::remote::Remote;
+use crate::ErrorKind;
 use crate::client::Restore;
 use crate::error::Result;
+use crate::files;
 use crate::model::SnapshotInfo;
 use crate::snapshot::{Difference, Snapshot};
 
@@ -102,9 +104,10 @@ async fn save(file: &Path, label: Option<String>, remote: &mut Remote) -> Result
 }
 
 async fn restore(args: RestoreArgs, remote: &mut Remote) -> Result<Value> {
-    let (run, mut what) = if let Some(file) = args.file {
-        let snapshot = Snapshot::load(file)?;
-        (remote.run_or(snapshot.run()).await?, Restore::from(snapshot))
+    let (run, mut what) = if let Some(file) = &args.file {
+        let contents = files::read(file)?;
+        let named = Snapshot::run_in(&contents).map_err(|cause| cause.within(file.display()))?;
+        (remote.run_or(&named).await?, Restore::from_file(contents))
     } else {
         let run = remote.run().await?;
         let source = args.from_run.unwrap_or_else(|| run.name().to_owned());
@@ -113,7 +116,10 @@ async fn restore(args: RestoreArgs, remote: &mut Remote) -> Result<Value> {
     for (old, new) in args.rename_node {
         what = what.rename_node(old, new);
     }
-    let restored = run.restore(what).await?;
+    let restored = run.restore(what).await.map_err(|cause| match &args.file {
+        Some(file) if cause.kind() == ErrorKind::InvalidSnapshot => cause.within(file.display()),
+        _ => cause,
+    })?;
     Ok(json!({
         "run": run.name(),
         "incarnation": restored.run.incarnation().map(|token| token.to_string()),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use tonic::Status;
 
 use super::line::Line;
@@ -30,6 +31,7 @@ pub struct Restore {
 #[derive(Clone, Debug)]
 enum Source {
     Given(Box<Snapshot>),
+    File(Bytes),
     Stored { other_run: Option<String>, label: String },
 }
 
@@ -59,6 +61,11 @@ impl Restore {
     pub fn rename_node(mut self, old: impl Into<String>, new: impl Into<String>) -> Self {
         self.renames.push((old.into(), new.into()));
         self
+    }
+
+    /// A file that only the server will check, which spares reading a large one twice.
+    pub(crate) fn from_file(contents: Vec<u8>) -> Self {
+        Self::new(Source::File(contents.into()))
     }
 
     fn new(source: Source) -> Self {
@@ -136,15 +143,23 @@ impl Run {
                 (reply.incarnation, reply.undo_label)
             }
             Source::Given(snapshot) => {
-                let data = blocking::run(move || snapshot.to_json()).await?.into();
-                let request =
-                    pb::ImportSnapshotRequest { data, rename_nodes, ..Default::default() };
-                let reply = self.caller.call_with(request, upload).await?;
-                (reply.incarnation, reply.undo_label)
+                self.import(blocking::run(move || snapshot.to_json()).await?.into(), rename_nodes)
+                    .await?
             }
+            Source::File(data) => self.import(data, rename_nodes).await?,
         };
         let run = Self::new(self.caller.connection.clone(), self.name(), incarnation);
         Ok(Restored { run, undo_label: Some(undo_label).filter(|label| !label.is_empty()) })
+    }
+
+    async fn import(
+        &self,
+        data: Bytes,
+        rename_nodes: BTreeMap<String, String>,
+    ) -> Result<(u64, String)> {
+        let request = pb::ImportSnapshotRequest { data, rename_nodes, ..Default::default() };
+        let reply = self.caller.call_with(request, upload).await?;
+        Ok((reply.incarnation, reply.undo_label))
     }
 
     async fn export(&self, label: String) -> Result<Snapshot> {

@@ -76,6 +76,13 @@ impl Mt19937_64 {
         self.position
     }
 
+    /// As `to_string`, but with room for the longest text from the start.
+    pub(crate) fn to_text(&self) -> String {
+        let mut text = String::with_capacity(WORDS * 21 + 3);
+        fmt::Write::write_fmt(&mut text, format_args!("{self}")).expect("a string takes any text");
+        text
+    }
+
     /// Draws one value.
     #[inline]
     pub fn next_u64(&mut self) -> u64 {
@@ -138,8 +145,8 @@ impl FromStr for Mt19937_64 {
                 error!(InvalidArgument, "field {i} of the CPU engine is not a 64-bit number")
             })
         };
-        let fields: Vec<u64> =
-            text.split_whitespace().enumerate().map(parse).collect::<Result<_>>()?;
+        let any_spacing = || text.split_whitespace().enumerate().map(parse).collect::<Result<_>>();
+        let fields = plain_numbers(text).map_or_else(any_spacing, Ok)?;
         ensure!(
             fields.len() == WORDS + 1,
             InvalidArgument,
@@ -147,5 +154,39 @@ impl FromStr for Mt19937_64 {
             fields.len()
         );
         Self::from_parts(&fields[..WORDS], fields[WORDS].try_into().unwrap_or(usize::MAX))
+    }
+}
+
+/// Reads numbers between single spaces, as they are written. Restoring a large run reads millions.
+fn plain_numbers(text: &str) -> Option<Vec<u64>> {
+    let (mut numbers, mut rest) = (Vec::with_capacity(WORDS + 1), text.as_bytes());
+    loop {
+        let (number, length) = atoi_simd::parse_prefix_pos::<u64, false>(rest).ok()?;
+        numbers.push(number);
+        rest = match &rest[length..] {
+            [] => return Some(numbers),
+            [b' ', later @ ..] => later,
+            _ => return None,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::plain_numbers;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(2048))]
+
+        #[test]
+        fn the_quick_reader_agrees_with_the_standard_one(
+            fields in proptest::collection::vec("[1-9][0-9]{0,21}|1844674407370955161[0-9]|0", 1..4),
+        ) {
+            let expected = fields.iter().map(|field| field.parse().ok()).collect();
+            assert_eq!(plain_numbers(&fields.join(" ")), expected);
+        }
     }
 }

@@ -87,7 +87,7 @@ impl Run<'_, '_> {
         Ok(contents::State {
             seed: Decimal(slot.seed),
             offset: Decimal(slot.offset),
-            cpu_engine: self.moved_engine(path)?.map(|engine| engine.to_string()),
+            cpu_engine: self.moved_engine(path)?.map(|engine| engine.to_text()),
             keys: self.txn.scan_from(path, &[]).map(key).collect::<Result<_>>()?,
             retired_prefixes: retired.map(|found| found?.0.tail()).collect::<Result<_>>()?,
         })

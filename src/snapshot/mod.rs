@@ -18,6 +18,7 @@ use document::Document;
 pub(crate) use document::FORMAT;
 
 use crate::error::Result;
+use crate::model::names::check_name;
 use crate::model::{Attachment, GeneratorId, GeneratorInfo};
 
 /// Every generator, slot and key of a run at one instant, with its root seed and overrides.
@@ -37,6 +38,18 @@ impl Snapshot {
     pub fn from_json(bytes: &[u8]) -> Result<Self> {
         let snapshot = Self { document: Document::from_checksummed(bytes)? };
         snapshot.validate().map(|()| snapshot)
+    }
+
+    /// The run that a file names. The rest is looked at only if that is not plain to see.
+    pub(crate) fn run_in(bytes: &[u8]) -> Result<String> {
+        #[derive(serde::Deserialize)]
+        struct Named {
+            run: String,
+        }
+        match serde_json::from_slice(bytes) {
+            Ok(Named { run }) if check_name("run name", &run).is_ok() => Ok(run),
+            _ => Ok(Self::from_json(bytes)?.document.run),
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

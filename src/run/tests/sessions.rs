@@ -102,3 +102,16 @@ fn bookkeeping_does_not_grow_with_calls_and_goes_with_the_session() {
     world.on_run(|run| run.delete().and_then(|()| run.close_session(session))).unwrap();
     assert_eq!(world.records.len(), 0);
 }
+
+#[test]
+fn a_reservation_rewrites_its_slot_and_not_the_engine() {
+    let (mut world, id) = (World::default(), GeneratorId::named("g").unwrap());
+    world
+        .on_run(|run| run.create_named("g".into(), 1, false).and_then(|()| run.random(&id, 1)))
+        .unwrap();
+    let mut entropy = || 1;
+    let mut bank = crate::run::Bank::new(&world.records, std::time::UNIX_EPOCH, &mut entropy);
+    bank.run("test").unwrap().reserve(&id, &4.into()).unwrap();
+    let written: usize = bank.into_changes().unwrap().values().flatten().map(|it| it.len()).sum();
+    assert!((1..32).contains(&written), "{written}");
+}
