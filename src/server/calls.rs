@@ -66,7 +66,7 @@ impl Calls {
 
 impl Call {
     pub async fn locate(&self, run: &str) -> Result<Place> {
-        self.calls.hosts.locate(self.origin.principal.check_run(run)?).await
+        self.calls.hosts.locate_for(&self.origin, run).await
     }
 
     pub async fn command<Q: Request>(
@@ -134,23 +134,19 @@ impl Call {
 
     /// Runs `job` on the run as it is now, while other calls go on. What it writes is discarded.
     pub async fn inspect<T: Send + 'static>(&self, run: &str, job: impl Job<T>) -> Result<T> {
-        let turn = self.calls.inspections.clone().acquire_owned().await;
-        let (place, name) =
-            (self.locate(run).await?, self.origin.principal.check_run(run)?.to_owned());
-        let view = match &place {
-            Place::Here(committer) => committer.view().await?,
-            Place::At(_) => self.calls.hosts.fetch(&name).await?,
-        };
-        let outcome = read(view, move |bank| {
+        let Calls { hosts, inspections } = &self.calls;
+        let name = hosts.admit(&self.origin, run)?.to_owned();
+        let turn = inspections.clone().acquire_owned().await;
+        let outcome = read(hosts.view(&name).await?, move |bank| {
             let _turn = turn;
             job(&mut bank.run(&name)?)
         });
-        match (outcome.await?, place) {
-            (Err(damage), Place::Here(committer)) => {
-                committer.fail(damage.clone()).await;
+        match outcome.await? {
+            Ok(outcome) => outcome,
+            Err(damage) => {
+                hosts.report_damage(damage.clone()).await;
                 Err(damage)
             }
-            (outcome, _) => outcome?,
         }
     }
 

@@ -202,7 +202,7 @@ impl<S: Store> Worker<S> {
     /// Lets the other tasks run until they have nothing to do: they send the last group's replies,
     /// and read the requests that can still share this one's sync. It never waits for a caller.
     async fn gather(&mut self) {
-        if self.waiting.is_empty() {
+        if self.waiting.is_empty() && !self.store.has_upkeep() {
             self.waiting.push_back(self.tasks.recv().await.unwrap_or(Task::Stop(Ok(()))));
         }
         let started = Instant::now();

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::committer::Committer;
 use super::health::Health;
+use super::layers::Origin;
 use super::metrics::Metrics;
 use super::peer::Peer;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::store::{Store, View, directory_size};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
@@ -24,8 +25,16 @@ pub enum Place {
 pub trait Hosts: Send + Sync {
     async fn locate(&self, run: &str) -> Result<Place>;
 
-    /// The current records of a run that is not here.
-    async fn fetch(&self, run: &str) -> Result<View>;
+    /// This server's, if it is one of a cluster.
+    fn lease(&self) -> Option<i64> {
+        None
+    }
+
+    /// The current records of a run, wherever it is.
+    async fn view(&self, run: &str) -> Result<View>;
+
+    /// Hears that a view could not be read.
+    async fn report_damage(&self, damage: Error);
 
     /// Enough of the records of every run to list them.
     async fn catalog(&self) -> Result<View>;
@@ -38,6 +47,24 @@ pub trait Hosts: Send + Sync {
 
     /// After connections are drained.
     async fn close(&self) -> Result<()>;
+}
+
+impl dyn Hosts {
+    /// Where a caller's run is, if it may reach it.
+    pub async fn locate_for(&self, origin: &Origin, run: &str) -> Result<Place> {
+        self.locate(self.admit(origin, run)?).await
+    }
+
+    /// Returns the run's name.
+    pub fn admit<'a>(&self, origin: &Origin, run: &'a str) -> Result<&'a str> {
+        ensure!(
+            origin.route.lease.is_none_or(|meant| Some(meant) == self.lease()),
+            Unavailable,
+            "the call was forwarded to the address that the run's owner advertises, and reached a \
+             server that is not that owner"
+        );
+        origin.principal.check_run(run)
+    }
 }
 
 /// One store that holds every run.
@@ -59,8 +86,12 @@ impl Hosts for Single {
         Ok(Place::Here(self.committer.clone()))
     }
 
-    async fn fetch(&self, _: &str) -> Result<View> {
+    async fn view(&self, _: &str) -> Result<View> {
         self.committer.view().await
+    }
+
+    async fn report_damage(&self, damage: Error) {
+        self.committer.fail(damage).await;
     }
 
     async fn catalog(&self) -> Result<View> {

@@ -21,6 +21,7 @@ use crate::limits::{CALLS_PER_CONNECTION, CONNECTIONS};
 use crate::wire::{self, ReserveStream, pb, refusal_in};
 
 const HOPS_HEADER: &str = "seedbank-hops";
+const LEASE_HEADER: &str = "seedbank-owner-lease";
 const CLIENT_HEADER: &str = "seedbank-forwarded-for";
 /// A server that has just let go of a run passes calls on once more.
 const MOST_HOPS: u8 = 3;
@@ -35,10 +36,13 @@ const STREAM_WINDOW_BYTES: u32 = 256 << 10;
 #[derive(Clone, Copy)]
 pub struct Route {
     hops: u8,
+    /// That of the server it was meant for. Another may answer at the same address.
+    pub lease: Option<i64>,
     pub client: Option<SocketAddr>,
 }
 
 pub struct Peer {
+    lease: i64,
     address: String,
     endpoint: Endpoint,
     channels: [OnceLock<Channel>; CHANNELS],
@@ -59,13 +63,19 @@ impl Route {
         let text = |name| headers.get(name)?.to_str().ok();
         Self {
             hops: text(HOPS_HEADER).and_then(|it| it.parse().ok()).unwrap_or_default(),
+            lease: text(LEASE_HEADER).and_then(|it| it.parse().ok()),
             client: text(CLIENT_HEADER).and_then(|it| it.parse().ok()),
         }
     }
 }
 
 impl Peer {
-    pub fn new(address: &str, tls: Option<&ClientTlsConfig>, forwarded: Counter) -> Result<Self> {
+    pub fn new(
+        lease: i64,
+        address: &str,
+        tls: Option<&ClientTlsConfig>,
+        forwarded: Counter,
+    ) -> Result<Self> {
         let endpoint = wire::endpoint(address, tls)?
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(KEEPALIVE)
@@ -74,6 +84,7 @@ impl Peer {
             .initial_connection_window_size(STREAM_WINDOW_BYTES * CALLS_PER_CONNECTION as u32);
         let (channels, turn, gone, failures) = Default::default();
         Ok(Self {
+            lease,
             address: address.to_owned(),
             endpoint,
             channels,
@@ -95,7 +106,7 @@ impl Peer {
     ) -> Result<http::Response<Body>> {
         let (mut head, body) = request.into_parts();
         head.extensions.clear();
-        head.headers.extend(onward_headers(origin)?);
+        head.headers.extend(self.onward_headers(origin)?);
         self.attempt(async {
             let sent = self.channel().oneshot(http::Request::from_parts(head, body));
             let response = sent.await.map_err(|cause| Status::from_error(cause.into()))?;
@@ -105,6 +116,18 @@ impl Peer {
             }
         })
         .await
+    }
+
+    fn onward_headers(&self, origin: &Origin) -> Result<HeaderMap> {
+        let Route { hops, client, .. } = origin.route;
+        ensure!(hops < MOST_HOPS, Unavailable, "the run is changing owners");
+        let client = client.unwrap_or(origin.link.peer).to_string();
+        let mut headers = HeaderMap::new();
+        headers.insert(HOPS_HEADER, u16::from(hops + 1).into());
+        headers.insert(LEASE_HEADER, self.lease.into());
+        headers.insert(CLIENT_HEADER, HeaderValue::try_from(client).expect("an address is ASCII"));
+        headers.extend(origin.authorization.clone().map(|token| (AUTHORIZATION, token)));
+        Ok(headers)
     }
 
     fn channel(&self) -> Channel {
@@ -117,8 +140,12 @@ impl Peer {
         let outcome = self.gone.run_until_cancelled(call).await;
         outcome.unwrap_or_else(|| Err(Status::unavailable("its lease has ended"))).map_err(
             |status| {
-                self.failures.fetch_add(1, Relaxed);
-                refusal_in(&status).unwrap_or_else(|| self.unreachable(&status))
+                let cause = refusal_in(&status).unwrap_or_else(|| self.unreachable(&status));
+                let failures = self.failures.fetch_add(1, Relaxed) + 1;
+                if failures.is_power_of_two() {
+                    tracing::warn!(owner = self.address, failures, %cause, "cannot forward");
+                }
+                cause
             },
         )
     }
@@ -141,22 +168,11 @@ impl Relay {
             Some((peer, stream)) if Arc::ptr_eq(&peer, &owner) => stream,
             _ => ReserveStream::new(
                 owner.channel(),
-                MetadataMap::from_headers(onward_headers(origin)?),
+                MetadataMap::from_headers(owner.onward_headers(origin)?),
             ),
         };
         let reply = owner.attempt(stream.exchange(message)).await?;
         self.0 = Some((owner, stream));
         Ok(reply)
     }
-}
-
-fn onward_headers(origin: &Origin) -> Result<HeaderMap> {
-    let Route { hops, client } = origin.route;
-    ensure!(hops < MOST_HOPS, Unavailable, "the run is changing owners");
-    let client = client.unwrap_or(origin.link.peer).to_string();
-    let mut headers = HeaderMap::new();
-    headers.insert(HOPS_HEADER, u16::from(hops + 1).into());
-    headers.insert(CLIENT_HEADER, HeaderValue::try_from(client).expect("an address is ASCII"));
-    headers.extend(origin.authorization.clone().map(|token| (AUTHORIZATION, token)));
-    Ok(headers)
 }

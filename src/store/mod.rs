@@ -38,6 +38,11 @@ pub trait Store: Send + 'static {
     /// either all there or all missing, and the store must not be used again.
     fn commit(&mut self, changes: Changes) -> impl Future<Output = Result<()>> + Send;
 
+    /// Whether it would make use of a commit that no call has asked for.
+    fn has_upkeep(&self) -> bool {
+        false
+    }
+
     /// Tidies up before a clean exit. Skipping this loses nothing.
     fn close(&mut self) -> impl Future<Output = Result<()>> + Send;
 }

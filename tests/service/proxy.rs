@@ -20,6 +20,8 @@ struct Control {
     held: watch::Sender<Option<String>>,
     /// Everything is held once this many more bytes have gone to the server.
     allowance: Mutex<Option<usize>>,
+    /// All that has gone to the server.
+    sent: Mutex<Vec<u8>>,
 }
 
 impl Proxy {
@@ -56,7 +58,13 @@ impl Proxy {
 
     #[cfg(feature = "etcd")]
     pub fn hold(&self, marker: Option<&str>) {
+        *self.control.allowance.lock().unwrap() = None;
         self.control.held.send_replace(marker.map(str::to_owned));
+    }
+
+    #[cfg(feature = "etcd")]
+    pub fn sent(&self) -> Vec<u8> {
+        self.control.sent.lock().unwrap().clone()
     }
 
     #[cfg(feature = "etcd")]
@@ -86,6 +94,7 @@ async fn relay(mut client: TcpStream, server: String, control: Arc<Control>) -> 
                 control.held.send_modify(|held| *held = (*left == 0).then(String::new));
             }
             until_free().await;
+            control.sent.lock().unwrap().extend(&buffer[..length]);
             if to_server.write_all(&buffer[..length]).await.is_err() {
                 break;
             }

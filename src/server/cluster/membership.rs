@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::sleep;
 use tonic::transport::ClientTlsConfig;
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::server::committer::stopping;
 use crate::server::health::Health;
 use crate::server::metrics::Metrics;
@@ -23,6 +24,7 @@ pub struct Membership {
     peer_tls: Option<ClientTlsConfig>,
     metrics: Arc<Metrics>,
     state: Mutex<State>,
+    pub etcd_is_full: AtomicBool,
 }
 
 struct State {
@@ -46,7 +48,7 @@ impl Membership {
         }
         let me = Arc::new(registry.register(address).await?);
         let state = Mutex::new(State { me, trouble: None, peers: HashMap::new() });
-        Ok(Self { registry, peer_tls, metrics, state })
+        Ok(Self { registry, peer_tls, metrics, state, etcd_is_full: false.into() })
     }
 
     /// This server's registration, if it can serve.
@@ -64,6 +66,7 @@ impl Membership {
             Entry::Occupied(known) => known.get().0.clone(),
             Entry::Vacant(place) => {
                 let peer = Peer::new(
+                    server.lease,
                     &server.address,
                     self.peer_tls.as_ref(),
                     self.metrics.forwarded.clone(),
@@ -115,7 +118,15 @@ impl Membership {
         let is_gone =
             |&lease: &i64, (_, alive_at): &mut (_, i64)| *alive_at <= revision && !is_alive(lease);
         self.state().peers.extract_if(is_gone).for_each(|(_, (peer, _))| peer.gone.cancel());
+        ensure!(
+            !self.etcd_is_full.load(Relaxed),
+            Unavailable,
+            "etcd is full: it has reached its quota, and takes no writes"
+        );
         if !is_alive(me.lease) {
+            if servers.iter().any(|server| server.address == me.address) {
+                tracing::error!(address = me.address, "another server advertises the same address");
+            }
             tracing::warn!("this server's lease has ended, and with it its hold on any run");
             let renewed = self.registry.register(&me.address).await?;
             self.state().me = Arc::new(renewed);

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use membership::Membership;
 use places::Places;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::health::Health;
 use super::hosts::{Hosts, Place};
@@ -27,6 +27,7 @@ use crate::{files, wire};
 
 /// How long a stopping server waits for its last commits before it frees its runs regardless.
 const LAST_COMMITS: Duration = Duration::from_millis(300);
+const JOIN_PAUSE: Duration = Duration::from_secs(1);
 
 struct Cluster {
     registry: Arc<Registry>,
@@ -59,7 +60,8 @@ pub async fn join(
                 return Ok(Arc::new(Cluster { registry, membership, places, metrics, compacts }));
             }
             Err(cause) if cause.kind() == ErrorKind::Unavailable => {
-                tracing::warn!(%cause, "waiting for etcd")
+                tracing::warn!(%cause, "waiting for etcd");
+                sleep(JOIN_PAUSE).await;
             }
             Err(cause) => return Err(cause),
         }
@@ -114,9 +116,20 @@ impl Hosts for Cluster {
         self.places.locate(run).await
     }
 
-    async fn fetch(&self, run: &str) -> Result<View> {
+    fn lease(&self) -> Option<i64> {
+        Some(self.membership.lease())
+    }
+
+    async fn view(&self, run: &str) -> Result<View> {
         self.membership.standing()?;
-        self.registry.fetch(run).await
+        match self.places.owned(run) {
+            Some(committer) => committer.view().await,
+            None => self.registry.fetch(run).await,
+        }
+    }
+
+    async fn report_damage(&self, damage: Error) {
+        tracing::error!(%damage, "a run's records are unreadable");
     }
 
     async fn catalog(&self) -> Result<View> {
@@ -128,7 +141,8 @@ impl Hosts for Cluster {
         let (never, ..) = tokio::join!(
             self.membership.keep_up(health),
             self.places.release_idle_runs(),
-            upkeep::look_after_etcd(&self.registry, &self.metrics, self.compacts),
+            self.look_after_etcd(),
+            self.collect_remains(),
         );
         match never {}
     }

@@ -89,6 +89,15 @@ impl Places {
         finding.await.map_err(|cause| error!(Internal, "{cause}"))?
     }
 
+    /// Without asking etcd, or giving the run an owner.
+    pub fn owned(&self, run: &str) -> Option<Committer> {
+        let slot = self.runs().get(run)?.clone();
+        match slot.try_lock().ok()?.as_mut()?.place(self.membership.lease())? {
+            Place::Here(committer) => Some(committer),
+            Place::At(_) => None,
+        }
+    }
+
     pub async fn release_idle_runs(&self) {
         loop {
             sleep(LOOK_EVERY).await;

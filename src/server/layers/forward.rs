@@ -40,7 +40,7 @@ pub async fn forward(
     let Some(Addressed { run }) = addressed else { return Ok(next.run(request).await) };
 
     let origin = Origin::of(request.extensions()).clone();
-    match hosts.locate(origin.principal.check_run(&run)?).await? {
+    match hosts.locate_for(&origin, &run).await? {
         Place::Here(_) => Ok(next.run(request).await),
         Place::At(owner) => Ok(owner.pass_on(request, &origin).await?),
     }

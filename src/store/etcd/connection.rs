@@ -1,5 +1,6 @@
 //! Requests to etcd, which move on from a member that fails or falls silent.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -30,6 +31,8 @@ pub struct Etcd {
     options: ConnectOptions,
     /// How many times the member has been changed, and a client of the present one.
     current: Mutex<(usize, Option<Client>)>,
+    /// Of the first member that answered.
+    cluster_id: OnceLock<u64>,
     revision: AtomicI64,
     written_bytes: AtomicUsize,
 }
@@ -40,8 +43,8 @@ impl Etcd {
         let options = tls.into_iter().fold(options, ConnectOptions::with_tls);
         let options =
             login.into_iter().fold(options, |all, it| all.with_user(it.user, it.password));
-        let (current, revision, written_bytes) = Default::default();
-        Self { urls, options, current, revision, written_bytes }
+        let (current, cluster_id, revision, written_bytes) = Default::default();
+        Self { urls, options, current, cluster_id, revision, written_bytes }
     }
 
     /// A transaction that timed out may still land, so it must be guarded against landing twice.
@@ -106,8 +109,14 @@ impl Etcd {
         if let Some(client) = &current.1 {
             return Ok(client.clone());
         }
-        let client =
-            Client::connect([self.url(turn.max(current.0))], Some(self.options.clone())).await?;
+        let url = self.url(turn.max(current.0));
+        let mut client = Client::connect([url], Some(self.options.clone())).await?;
+        // Another etcd would know nothing of our runs, and let each start over.
+        let id = client.member_list().await?.header().map_or(0, |header| header.cluster_id());
+        if id != *self.cluster_id.get_or_init(|| id) {
+            tracing::error!(url, "this is not a member of the etcd that the server started with");
+            return Err(etcd_client::Error::EndpointError("it belongs to another etcd".into()));
+        }
         Ok(current.1.insert(client).clone())
     }
 
@@ -141,10 +150,12 @@ fn classify(cause: etcd_client::Error) -> Result<String> {
             Code::ResourceExhausted if status.message().contains("too many requests") => {
                 Ok(root_cause(&status))
             }
+            Code::ResourceExhausted => {
+                Err(error!(Unavailable, "etcd is full: {}", status.message()))
+            }
             Code::InvalidArgument
             | Code::PermissionDenied
             | Code::FailedPrecondition
-            | Code::ResourceExhausted
             | Code::NotFound
             | Code::OutOfRange => Err(refused(&status.message())),
             _ => Ok(root_cause(&status)),

@@ -31,6 +31,10 @@ impl Keys {
         format!("{}{lease:016x}", self.servers())
     }
 
+    pub fn heads(&self) -> String {
+        self.under("heads/")
+    }
+
     pub fn catalog(&self) -> String {
         self.under("catalog/")
     }
@@ -39,7 +43,7 @@ impl Keys {
         RunKeys {
             run: run.to_owned(),
             owner: self.under("owners/") + run,
-            head: self.under("heads/") + run,
+            head: self.heads() + run,
             catalog: self.catalog() + run,
             // The length keeps the commits of "a" apart from those of "a/0".
             log: format!("{}{}:{run}/", self.under("log/"), run.len()),

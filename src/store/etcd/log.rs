@@ -58,20 +58,27 @@ pub struct Loaded {
 /// Returns the values of a commit's parts, and its weight.
 pub fn encode(sequence: u64, changes: &Changes) -> (Vec<Vec<u8>>, usize) {
     let payload = Bytes::from(Payload::new(changes).encode_to_vec());
-    let (count, checksum) =
-        (payload.len().div_ceil(PART_BYTES) as u32, xxh3_64_with_seed(&payload, sequence));
-    let part = |piece| Part { count, checksum, data: payload.slice_ref(piece) }.encode_to_vec();
-    (payload.chunks(PART_BYTES).map(part).collect(), payload.len().max(LEAST_WEIGHT))
+    let checksum = xxh3_64_with_seed(&payload, sequence);
+    let count = payload.len().div_ceil(PART_BYTES).max(1);
+    let part = |index: usize| {
+        let data = payload.slice(index * PART_BYTES..payload.len().min((index + 1) * PART_BYTES));
+        Part { count: count as u32, checksum, data }.encode_to_vec()
+    };
+    ((0..count).map(part).collect(), payload.len().max(LEAST_WEIGHT))
 }
 
 /// A reader that is not the owner reads every page at one revision, since the log moves on.
 pub async fn load(etcd: &Etcd, keys: &RunKeys, is_owner: bool) -> Result<Loaded> {
-    let lookups = [&keys.head, &keys.catalog].map(|key| TxnOp::get(key.as_str(), None));
+    let one_key = GetOptions::new().with_range(keys.past_the_log()).with_limit(1).with_keys_only();
+    let lookups = [
+        TxnOp::get(keys.head.as_str(), None),
+        TxnOp::get(keys.catalog.as_str(), None),
+        TxnOp::get(keys.commit(2), Some(one_key)),
+    ];
     let reply = etcd.transact(Txn::new().and_then(lookups), PATIENCE).await?;
-    let [head, catalog] = found(&reply);
+    let [head, catalog, later_commits] = found(&reply);
     let Some(stored) = head.first().map(KeyValue::value) else {
-        return catalog
-            .is_empty()
+        return (catalog.is_empty() && later_commits.is_empty())
             .then(Loaded::default)
             .ok_or_else(|| damaged(keys, "its head is missing"));
     };

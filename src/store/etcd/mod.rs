@@ -6,6 +6,7 @@ mod keys;
 mod log;
 mod registry;
 mod run_store;
+mod sweep;
 
 pub use connection::{Etcd, Login};
 pub use registry::{Claim, Registration, Registry};

@@ -1,6 +1,6 @@
 //! What the servers of a cluster share beside the runs: who is alive, and who owns what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -155,13 +155,33 @@ impl Registry {
         self.etcd.request(PATIENCE, compact).await
     }
 
-    /// What counts against etcd's quota.
-    pub async fn database_bytes(&self) -> Result<i64> {
+    /// The bytes that count against etcd's quota, and whether it takes no writes on that account.
+    pub async fn usage(&self) -> Result<(i64, bool)> {
         let status = |mut client: Client| async move { client.status().await };
-        Ok(self.etcd.request(Duration::ZERO, status).await?.db_size())
+        let status = self.etcd.request(Duration::ZERO, status).await?;
+        Ok((status.db_size(), status.errors().iter().any(|alarm| alarm.contains("NOSPACE"))))
     }
 
-    /// No transaction can hold a count, so servers that race may pass the limit by a few.
+    /// The names under which there is a log but no run, as after a delete.
+    pub async fn remains(&self) -> Result<Vec<String>> {
+        let prefixes = [self.keys.heads(), self.keys.catalog()];
+        let keys_only = GetOptions::new().with_prefix().with_keys_only();
+        let asked = prefixes.each_ref().map(|it| TxnOp::get(it.as_str(), Some(keys_only.clone())));
+        let [heads, listed] =
+            found(&self.etcd.transact(Txn::new().and_then(asked), PATIENCE).await?);
+        let name = |entry: &KeyValue, prefix: &str| {
+            String::from_utf8_lossy(&entry.key()[prefix.len()..]).into_owned()
+        };
+        let listed: HashSet<_> = listed.iter().map(|it| name(it, &prefixes[1])).collect();
+        Ok(heads
+            .iter()
+            .map(|it| name(it, &prefixes[0]))
+            .filter(|it| !listed.contains(it))
+            .collect())
+    }
+
+    /// No transaction can hold a count, so runs that are claimed before others are created may pass
+    /// the limit.
     async fn check_room(&self, keys: &RunKeys) -> Result<()> {
         let count = GetOptions::new().with_prefix().with_count_only();
         let txn = Txn::new()

@@ -4,11 +4,11 @@
 //!    with, and the head is the one that it last wrote. So an owner that has been replaced can
 //!    neither write nor confirm a read, whatever its clock says.
 //! 2. A commit takes effect when the head moves. Parts written before that count for nothing.
-//! 3. Each transaction can land only once, or is harmless twice. One that timed out is sent again,
-//!    and if its guard then fails, the head says whether the first attempt had landed.
+//! 3. A transaction that timed out is sent again, and either copy may land at any later time. So one
+//!    that deletes anything also moves the head or gives up the run, and can land only once. If the
+//!    second copy's guard fails, the head says whether the first had landed.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -18,16 +18,13 @@ use prost::Message;
 use super::connection::{Etcd, PATIENCE};
 use super::keys::RunKeys;
 use super::log::{self, Head, Loaded, found, passing};
+use super::sweep::Sweeper;
 use crate::blocking;
 use crate::error::{Result, ensure};
 use crate::run::{Changes, Records, catalog_entry};
 use crate::store::payload::Payload;
 use crate::store::{Store, View};
 
-/// A log may weigh twice what its records do, and this much more, before it is swept.
-const SLACK_BYTES: usize = 1 << 20;
-/// What a sweep adds to a commit, unless the commit itself is larger.
-const SWEEP_BYTES: usize = 128 << 10;
 /// What etcd keeps of a transaction beside its values, roughly.
 const REVISION_BYTES: usize = 1 << 10;
 
@@ -40,18 +37,8 @@ pub struct RunStore {
     head: Option<(Head, Vec<u8>)>,
     /// Copied by the first commit after a view is taken, if the view is still in use.
     records: Arc<BTreeMap<Bytes, Bytes>>,
-    record_bytes: usize,
-    log_weight: usize,
-    sweep: Option<Sweep>,
+    sweeper: Sweeper,
     catalog: Changes,
-}
-
-/// Writes every record again, a stretch with each commit, so that the older commits can go without
-/// the run ever waiting for a whole copy.
-struct Sweep {
-    first_sequence: u64,
-    older_weight: usize,
-    last_key: Option<Bytes>,
 }
 
 impl RunStore {
@@ -64,24 +51,10 @@ impl RunStore {
             let is_owner = owner.first().is_some_and(|it| it.mod_revision() == epoch);
             ensure!(is_owner, Unavailable, "run {:?} has a new owner", keys.run);
         }
-        let Loaded { head, records, weight: log_weight } = loaded?;
-        let record_bytes = records.iter().map(|(key, value)| key.len() + value.len()).sum();
-        let catalog = catalog_entry(&records, &keys.run)?;
-        let records = Arc::new(records);
-        let store = Self {
-            etcd,
-            keys,
-            epoch,
-            head,
-            records,
-            record_bytes,
-            log_weight,
-            sweep: None,
-            catalog,
-        };
-        let unfinished =
-            delete_range(store.keys.commit(store.sequence() + 1), store.keys.past_the_log());
-        store.guarded(vec![unfinished], None).await.map(|()| store)
+        let Loaded { head, records, weight } = loaded?;
+        let (sweeper, catalog) =
+            (Sweeper::new(&records, weight), catalog_entry(&records, &keys.run)?);
+        Ok(Self { etcd, keys, epoch, head, records: Arc::new(records), sweeper, catalog })
     }
 
     fn sequence(&self) -> u64 {
@@ -118,35 +91,8 @@ impl RunStore {
                 Some(value) => records.insert(key.clone(), value.clone()),
                 None => records.remove(key),
             };
-            let size = |value: &Option<Bytes>| value.as_ref().map_or(0, |it| key.len() + it.len());
-            self.record_bytes = self.record_bytes + size(change) - size(&old);
+            self.sweeper.note_change(key, old.as_ref(), change.as_ref());
         }
-    }
-
-    /// Adds the sweep's next stretch to `changes`. If that was its last, returns the first commit
-    /// that is needed from now on.
-    fn sweep(&mut self, sequence: u64, changes: &mut Changes) -> Option<u64> {
-        if self.sweep.is_none() && self.log_weight > 2 * self.record_bytes + SLACK_BYTES {
-            self.sweep = Some(Sweep {
-                first_sequence: sequence,
-                older_weight: self.log_weight,
-                last_key: None,
-            });
-        }
-        let sweep = self.sweep.as_mut()?;
-        // As fast as the log grows, so that large commits cannot outrun it.
-        let mut room = SWEEP_BYTES.max(changes.values().flatten().map(Bytes::len).sum());
-        let start = sweep.last_key.clone().map_or(Bound::Unbounded, Bound::Excluded);
-        for (key, value) in self.records.range((start, Bound::Unbounded)) {
-            if room == 0 {
-                return None;
-            }
-            room = room.saturating_sub(key.len() + value.len());
-            changes.insert(key.clone(), Some(value.clone()));
-            sweep.last_key = Some(key.clone());
-        }
-        self.log_weight -= sweep.older_weight;
-        self.sweep.take().map(|done| done.first_sequence)
     }
 
     /// Brings the run's line in the list of runs up to date, if it has changed.
@@ -176,8 +122,12 @@ impl Store for RunStore {
         Box::new(self.records.clone())
     }
 
+    fn has_upkeep(&self) -> bool {
+        self.sweeper.is_due()
+    }
+
     async fn commit(&mut self, mut changes: Changes) -> Result<()> {
-        if changes.is_empty() {
+        if changes.is_empty() && !self.has_upkeep() {
             return self.guarded(Vec::new(), None).await;
         }
         let sequence = self.sequence() + 1;
@@ -185,15 +135,16 @@ impl Store for RunStore {
         let mut prepare = || {
             // Early, which is safe since a store whose commit fails is never read again.
             self.apply(&changes);
-            let first = self.sweep(sequence, &mut changes);
+            let first = self.sweeper.advance(&self.records, sequence, &mut changes);
             (first, log::encode(sequence, &changes))
         };
         let (first, (parts, weight)) =
             if is_large { blocking::in_place(prepare) } else { prepare() };
         drop(changes);
-        self.log_weight += weight;
+        self.sweeper.note_commit(weight);
         self.etcd.note_written(parts.iter().map(|part| part.len() + REVISION_BYTES).sum());
 
+        let past_the_parts = self.keys.part(sequence, parts.len());
         let puts = parts.into_iter().enumerate();
         let mut puts: Vec<_> =
             puts.map(|(i, part)| TxnOp::put(self.keys.part(sequence, i), part, None)).collect();
@@ -208,6 +159,10 @@ impl Store for RunStore {
         last.extend(
             first.map(|first| delete_range(self.keys.log.clone(), self.keys.commit(first))),
         );
+        if self.head.as_ref().is_none_or(|(old, _)| old.epoch != self.epoch) {
+            // What an earlier owner wrote of a commit that it never finished.
+            last.push(delete_range(past_the_parts, self.keys.past_the_log()));
+        }
         last.extend(self.update_catalog()?);
         self.guarded(last, Some(&stored)).await?;
         self.head = Some((head, stored));

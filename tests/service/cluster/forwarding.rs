@@ -8,6 +8,7 @@ use super::{owner, server_on, sort_by_ownership};
 use crate::etcd::Etcd;
 use crate::grpc::pb::generator_service_client::GeneratorServiceClient;
 use crate::grpc::pb::{self, generator_id::Kind, reservation_result};
+use crate::harness::Server;
 
 #[tokio::test]
 async fn every_shape_of_call_reaches_the_owner_through_another_server() {
@@ -83,4 +84,17 @@ async fn runs_spread_over_the_servers_and_one_stream_or_fork_spans_them() {
         });
         assert_eq!(reply.results[0].result, Some(expected));
     }
+}
+
+#[test]
+fn a_wrong_advertised_address_never_lets_another_server_answer() {
+    let (etcd, stranger) = (Etcd::start(), Server::embedded());
+    let confused = server_on(&format!("{} --advertise {}", etcd.url(), stranger.address));
+    confused.json("generator create g --seed 7 --run job");
+    let other = server_on(&etcd.url());
+    for line in ["generator create g --seed 7", "reserve --device cpu --count 1"] {
+        other.cli(&format!("{line} --run job --timeout 1")).assert_fails(7, "not that owner");
+    }
+    assert_eq!(stranger.json("run list")["runs"], serde_json::json!([]));
+    assert!(other.log().iter().any(|event| event["message"] == "cannot forward"));
 }

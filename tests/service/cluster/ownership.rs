@@ -120,3 +120,14 @@ async fn without_etcd_health_says_so_and_calls_fail_until_it_is_back() {
     assert_eq!(next_status().await, ServingStatus::Serving);
     assert_eq!(generator.reserve(1).await.unwrap().offset, 5);
 }
+
+#[tokio::test]
+async fn a_url_of_another_etcd_is_never_used() {
+    let (mut ours, other) = (Etcd::start(), Etcd::start());
+    let server = server_on(&format!("{},{}", ours.url(), other.url()));
+    server.json("generator create g --seed 7");
+    ours.kill();
+    eventually(async || server.metric("seedbank_serving") == 0.0).await;
+    assert_eq!(other.keys("/"), [""; 0]);
+    assert!(server.log().iter().any(|event| event["url"] == other.url().as_str()));
+}

@@ -1,14 +1,18 @@
 //! What is kept in etcd, and staying within its limits.
 
 use std::fs;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
-use seedbank::{Device, GeneratorId, Reserve, Snapshot};
+use seedbank::{Device, ErrorKind, GeneratorId, Reserve, Snapshot};
 use tempfile::TempDir;
+use tokio::io::AsyncWriteExt;
 
-use super::server_on;
+use super::{impatient, server_on};
 use crate::etcd::Etcd;
+use crate::grpc::pb::generator_service_client::GeneratorServiceClient;
+use crate::grpc::pb::{self, generator_id::Kind};
 use crate::harness::*;
 use crate::proxy::Proxy;
 
@@ -43,6 +47,7 @@ async fn a_large_restore_is_all_or_nothing_and_a_snapshot_moves_between_the_stor
     restoring.abort();
     let mut server = server_on(&etcd.url());
     assert_eq!(server.json("run show job")["generator_count"], "1");
+    server.json("reserve old --count 1 --run job");
     assert!(!has_later_part());
 
     server.run("job").await.restore(snapshot.clone()).await.unwrap();
@@ -75,8 +80,89 @@ async fn the_log_is_swept_in_stretches_and_loses_nothing() {
     );
     run.delete().await.unwrap();
     run.close().await;
+    // Nobody asks for the run again, and a fork of it gives it no owner.
+    server.crash_and_resume();
+    eventually(async || server.metric("seedbank_owned_runs") == 1.0).await;
+    server
+        .cli("snapshot restore --label s --from-run absent --run job")
+        .assert_fails(3, "no snapshot");
+    assert_eq!(etcd.keys("/seedbank/owners/"), ["/seedbank/owners/job"]);
     server.stop(Signal::TERM);
     assert_eq!(etcd.keys("/"), ["/seedbank/format"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn deleting_a_snapshot_frees_its_room_in_a_run_that_is_then_left_alone() {
+    let (snapshot, etcd) = (large_snapshot().await, Etcd::start());
+    let server = server_on(&etcd.url());
+    let run = server.run("job").await.restore(snapshot).await.unwrap().run;
+    for label in ["a", "b"] {
+        run.create_snapshot(label).await.unwrap();
+    }
+    let stored = || etcd.ctl("get --prefix /seedbank/log/ --write-out json").len();
+    let before = stored();
+    run.delete_snapshot("a").await.unwrap();
+    eventually(async || stored() < before * 3 / 4).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn late_copies_of_earlier_transactions_leave_a_commit_in_parts_whole() {
+    let etcd = Etcd::start();
+    let proxy = Proxy::to(&etcd.address).await;
+    let mut server = server_on(&etcd.url());
+    server.json("generator create g --seed 7 --run job");
+    server.stop(Signal::TERM);
+    let mut server = server_on(&proxy.address);
+    server.json("generator show g --run job");
+
+    let earlier = proxy.sent();
+    proxy.hold_after(700 << 10);
+    let generator = Some(pb::GeneratorId { kind: Some(Kind::Name("g".into())), state_index: None });
+    let request = |key| pb::ReservationRequest {
+        generator: generator.clone(),
+        count: 1,
+        key: format!("{key:0400}"),
+        ..Default::default()
+    };
+    let batch = pb::ReserveBatchRequest {
+        run: "job".into(),
+        requests: (0..3000).map(request).collect(),
+        ..Default::default()
+    };
+    let mut client = GeneratorServiceClient::new(server.channel().await);
+    let first_commit = tokio::spawn(async move { client.reserve_batch(batch).await });
+    eventually(async || proxy.sent().len() > earlier.len() + (600 << 10)).await;
+    let mut again = tokio::net::TcpStream::connect(&etcd.address).await.unwrap();
+    again.write_all(&earlier).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    proxy.hold(None);
+    first_commit.await.unwrap().unwrap();
+
+    server.crash_and_resume();
+    assert_eq!(server.json("generator show g --run job")["key_count"], "3000");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_etcd_turns_health_until_its_alarm_is_cleared() {
+    let etcd = Etcd::alone("http", "--quota-backend-bytes 5000000");
+    let server = server_on(&etcd.url());
+    let run = impatient(&server.address, "job", Duration::from_secs(3));
+    let generator = run.set_random_seed_generator("g", 7).await.unwrap();
+    let mut outcome = Ok(Vec::new());
+    while outcome.is_ok() {
+        outcome = generator.random_many(1 << 17).await;
+    }
+    assert_refused(outcome, ErrorKind::Unavailable, "etcd is full");
+    eventually(async || server.metric("seedbank_serving") == 0.0).await;
+
+    let status: serde_json::Value =
+        serde_json::from_str(&etcd.ctl("get x --write-out json")).unwrap();
+    for line in
+        [&format!("compact --physical {}", status["header"]["revision"]), "defrag", "alarm disarm"]
+    {
+        etcd.ctl(line);
+    }
+    assert_eq!(server.json("reserve g --count 1 --run job")["offset"], "0");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -99,6 +185,7 @@ fn damage_is_reported_and_never_served() {
         (format!("put {commit} 8"), "commit 2 is unreadable"),
         (format!("put {commit} 88"), "commit 2 fails its checksum"),
         ("del /seedbank/heads/job".into(), "its head is missing"),
+        ("del /seedbank/catalog/job /seedbank/i".into(), "its head is missing"),
     ] {
         let etcd = Etcd::start();
         let mut server = server_on(&etcd.url());
