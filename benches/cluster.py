@@ -1,6 +1,7 @@
 """Three servers on three members of etcd: the rate beside plain puts, and the time to fail over.
 
-Needs etcd and etcdctl on the PATH, and `cargo build --release --features etcd --bins --examples`.
+Needs etcd and etcdctl on the PATH, and after `cargo build --release --features etcd`, the same
+with `--example etcd_puts`.
 """
 
 from __future__ import annotations

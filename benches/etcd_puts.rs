@@ -21,7 +21,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let clients = try_join_all((0..clients.parse::<u32>()?).map(connect)).await?;
 
     let started = Instant::now();
-    let put = async move |(index, mut client): (usize, Client)| {
+    let put = |(index, mut client): (usize, Client)| async move {
         let mut count = 0_u64;
         while started.elapsed() < length {
             client.put(format!("/puts/{index}"), count.to_string(), None).await?;

@@ -26,6 +26,8 @@ pub const SNAPSHOTS_PER_RUN: u64 = 10_000;
 /// For health and reflection, which need no token.
 pub const PUBLIC_MESSAGE_BYTES: usize = 4 << 10;
 pub const MESSAGE_BYTES: usize = 4 << 20;
+/// Its own, each entry of a list counting as one.
+pub const MESSAGE_FIELDS: usize = 1 << 18;
 pub const BATCH_MESSAGE_BYTES: usize = 16 << 20;
 /// Fits `SetRngStateAll` for 25,000 devices that have all drawn from their CPU engine.
 pub const LARGE_MESSAGE_BYTES: usize = 64 << 20;
@@ -34,6 +36,8 @@ pub const SNAPSHOT_FILE_BYTES: usize = 1 << 30;
 pub const UNDO_SNAPSHOTS: u64 = 5;
 
 pub const SESSIONS_PER_RUN: u64 = 100_000;
+/// Names that have sessions, which come before a run's first write and outlive its delete.
+pub const NAMES_WITH_SESSIONS: usize = 2 * RUNS;
 pub const LANES_PER_SESSION: u32 = 64;
 pub const SESSION_IDLE: Duration = Duration::from_secs(3600);
 

@@ -110,5 +110,8 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 /// Without the indentation that a PEM picks up in YAML.
 fn read_pem(path: &Path) -> Result<String> {
-    Ok(files::read_text(path)?.lines().flat_map(|line| [line.trim(), "\n"]).collect())
+    Ok(files::read_text(path, "certificate or key file")?
+        .lines()
+        .flat_map(|line| [line.trim(), "\n"])
+        .collect())
 }

@@ -18,9 +18,25 @@ use crate::{files, text};
 
 /// The flags that `file` adds to those of `command` that were `given`.
 pub fn flags(file: &Path, command: &Command, given: &ArgMatches) -> Result<Vec<OsString>> {
-    let contents = files::read_text(file)?;
+    let contents = files::read_text(file, "settings file")?;
     let folder = file.parent().unwrap_or(Path::new(""));
     parse(&contents, folder, command, given).map_err(|cause| cause.within(file.display()))
+}
+
+/// An empty one is likelier a mistake in a template than a wish for the default.
+pub fn refuse_empty_variables(command: &Command, given: &ArgMatches) -> Result<()> {
+    let is_used =
+        |it: &&Arg| given.value_source(it.get_id().as_str()) == Some(ValueSource::EnvVariable);
+    for name in command.get_arguments().filter(is_used).filter_map(Arg::get_env) {
+        let is_empty = std::env::var_os(name).is_some_and(|value| value.is_empty());
+        ensure!(
+            !is_empty,
+            InvalidArgument,
+            "{} is empty; unset it or give it a value",
+            name.display()
+        );
+    }
+    Ok(())
 }
 
 fn parse(

@@ -125,15 +125,20 @@ fn parse(mut arguments: Vec<OsString>) -> Result<Result<Cli, clap::Error>> {
     let definition = Cli::command();
     if let Ok(matches) = definition.clone().try_get_matches_from(&arguments)
         && let Some(given) = matches.subcommand_matches("serve")
-        && let Some(file) = given.get_one::<PathBuf>("config")
         && let Some(serve) = definition.find_subcommand("serve")
     {
-        arguments.extend(config::flags(file, serve, given)?);
+        config::refuse_empty_variables(serve, given)?;
+        if let Some(file) = given.get_one::<PathBuf>("config") {
+            arguments.extend(config::flags(file, serve, given)?);
+        }
     }
     Ok(Cli::try_parse_from(arguments))
 }
 
 fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
+    if let Command::Serve(_) = command {
+        remote.refuse_credentials()?;
+    }
     // The other half is for the kernel's share of each call, snapshots and samples.
     let half_the_cores = thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
     let threads = match &command {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::number;
 use crate::client::{Client, ClientBuilder, Run};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::model::names::check_name;
 use crate::wire::DEFAULT_ADDRESS;
 
@@ -43,6 +43,21 @@ pub struct Options {
     client_key: Option<PathBuf>,
 }
 
+impl Options {
+    /// `serve` would otherwise take these flags, ignore them, and seem to be guarded by them.
+    pub fn refuse_credentials(&self) -> Result<()> {
+        let Self { token, token_file, ca_cert, client_cert, client_key, .. } = self;
+        ensure!(
+            token.is_none()
+                && [token_file, ca_cert, client_cert, client_key].iter().all(|it| it.is_none()),
+            InvalidArgument,
+            "--token, --token-file, --ca-cert, --client-cert and --client-key are for clients; a \
+             server takes --tokens, --tls-cert, --tls-key and --tls-client-ca"
+        );
+        Ok(())
+    }
+}
+
 pub struct Remote {
     options: Options,
     joined: Option<Run>,
@@ -65,8 +80,12 @@ impl Remote {
         client_key.iter().fold(builder, ClientBuilder::client_key).connect(endpoint).await
     }
 
-    pub fn chosen_run(&self) -> Option<&str> {
-        self.options.run.as_deref()
+    pub fn chosen_run(&self) -> Result<Option<&str>> {
+        self.options
+            .run
+            .as_deref()
+            .map(|name| check_name("run name", name).map(|()| name))
+            .transpose()
     }
 
     /// The run that has been joined, on a connection of its own. The caller closes it.

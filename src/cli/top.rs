@@ -47,11 +47,14 @@ pub async fn execute(args: Args, remote: &Remote, format: Format) -> Result<Repo
 }
 
 async fn watch(args: &Args, remote: &Remote, format: Format) -> Result<()> {
-    let client = remote.client().await?;
-    let mut earlier = read(&client, remote.chosen_run()).await?;
+    let (chosen, client) = (remote.chosen_run()?, remote.client().await?);
+    if let Some(name) = chosen {
+        client.run(name)?.info().await?;
+    }
+    let mut earlier = read(&client, chosen).await?;
     for _ in 0..args.count.unwrap_or(u64::MAX) {
         tokio::time::sleep(args.interval).await;
-        let later = read(&client, remote.chosen_run()).await?;
+        let later = read(&client, chosen).await?;
         let fields = compare(&earlier, &later, args.rows);
         let screen = match format {
             // A line for each update, for a program that reads as they come.

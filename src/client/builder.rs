@@ -115,9 +115,8 @@ impl ClientBuilder {
         let value = match &self.token {
             None => return Ok(metadata),
             Some(Token::Given(token)) => bearer(token)?,
-            Some(Token::InFile(path)) => {
-                bearer(&files::read_text(path)?).map_err(|cause| cause.within(path.display()))?
-            }
+            Some(Token::InFile(path)) => bearer(&files::read_text(path, "token file")?)
+                .map_err(|cause| cause.within(path.display()))?,
         };
         metadata.insert("authorization", value);
         Ok(metadata)

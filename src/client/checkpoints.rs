@@ -63,7 +63,7 @@ pub struct Resumed {
 }
 
 impl Checkpoint {
-    /// The label must be free, or have been taken before the run's last restore.
+    /// The label must be free, or be that of a checkpoint from before the run's last restore.
     pub fn new(label: impl Into<String>, attachment: Attachment) -> Self {
         let (label, attachment) = (label.into(), Some(attachment.into()));
         let request = pb::CheckpointRequest { label, attachment, keep: 3, ..Default::default() };

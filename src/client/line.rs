@@ -56,7 +56,7 @@ impl Line {
         let answer = answer.map_err(|_| format!("no reply within {patience:?}"))?;
         answer
             .map(|it| it.get_ref().status() == ServingStatus::Serving)
-            .map_err(|it| root_cause(&it))
+            .map_err(|it| with_hint(root_cause(&it)))
     }
 
     pub fn interpret(&self, status: &Status) -> Error {
@@ -76,5 +76,20 @@ impl Line {
                 code => error!(Internal, "{} answered {code:?}: {cause}", self.address),
             }
         })
+    }
+}
+
+/// These are how it looks when only one side speaks TLS, or the server dislikes our certificate.
+fn with_hint(cause: String) -> String {
+    let signs = [
+        "broken pipe",
+        "frame with invalid size",
+        "corrupt message",
+        "connection reset",
+        "connection closed",
+    ];
+    match signs.iter().any(|sign| cause.to_lowercase().contains(sign)) {
+        true => format!("{cause}; do the TLS settings match the server's?"),
+        false => cause,
     }
 }

@@ -34,8 +34,15 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// For a file that a setting names, so that any failure is that setting's fault.
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = read(path).map_err(|cause| error!(InvalidArgument, "{cause}"))?;
+pub fn read_text(path: &Path, what: &str) -> Result<String> {
+    let bytes = fs::read(path).map_err(|cause| {
+        let is_a_name = !path.as_os_str().as_encoded_bytes().contains(&b'\n')
+            && (path.extension().is_some_and(|it| it.len() <= 4)
+                || path.parent().is_some_and(Path::is_dir));
+        // Or it may be the secret itself, in a setting that was to name its file.
+        let shown = if is_a_name { path.display().to_string() } else { format!("the {what}") };
+        error!(InvalidArgument, "cannot read {shown}: {cause}")
+    })?;
     let text = text::decode(&bytes).map(Into::into);
     text.ok_or_else(|| error!(InvalidArgument, "{} is not text", path.display()))
 }

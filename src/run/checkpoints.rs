@@ -69,11 +69,18 @@ impl Run<'_, '_> {
         Ok(shared)
     }
 
-    /// A label from before a restore belongs to a history that is being replayed, so it is free.
+    /// A checkpoint from before a restore belongs to a history that is being replayed, so its label is
+    /// free. That of any other snapshot never is.
     pub fn check_checkpoint_label(&self, label: &str) -> Result<()> {
         check_label(label)?;
         let incarnation = self.header()?.incarnation;
         let existing = self.txn.get::<Label>(&self.path.text(label))?;
+        ensure!(
+            existing.as_ref().is_none_or(|it| it.member_count > 0),
+            AlreadyExists,
+            "run {:?} already has a snapshot {label:?}, which is not a checkpoint",
+            self.name
+        );
         ensure!(
             existing.is_none_or(|it| it.incarnation != incarnation),
             AlreadyExists,

@@ -11,7 +11,7 @@ use super::path::Path;
 use super::records::{Receipt, Session, SessionCount};
 use super::{Bank, Run};
 use crate::error::{Error, Result, ensure, error};
-use crate::limits::{LANES_PER_SESSION, SESSION_IDLE, SESSIONS_PER_RUN};
+use crate::limits::{LANES_PER_SESSION, NAMES_WITH_SESSIONS, SESSION_IDLE, SESSIONS_PER_RUN};
 
 /// How far a session's stored time of last use may lag, to spare most calls a write.
 const LAST_USE_LAG_MS: u64 = 60_000;
@@ -34,6 +34,13 @@ impl Run<'_, '_> {
             "run {:?} has {SESSIONS_PER_RUN} open sessions, which is the limit",
             self.name
         );
+        if open == 0 && self.incarnation()? == 0 {
+            ensure!(
+                self.txn.count::<SessionCount>(&Path::default())? < NAMES_WITH_SESSIONS,
+                LimitExceeded,
+                "{NAMES_WITH_SESSIONS} run names have open sessions, which is the limit"
+            );
+        }
         // Random, so that no other server or earlier data directory has issued it.
         let id = self.random_token();
         self.txn.put(&self.path.number(id), &Session { last_used_ms: self.now_ms });
@@ -56,7 +63,7 @@ impl Run<'_, '_> {
     /// Like [`Run::command`], but a repeat of `id` gets the first outcome and changes nothing.
     ///
     /// Refusals are remembered too. Otherwise a delayed copy could succeed after its caller had
-    /// been told that nothing changed.
+    /// been told that nothing changed. One that asks for a retry is not, or no retry could succeed.
     pub fn command_once<T: Message + Default>(
         &mut self,
         id: CallId,
@@ -85,6 +92,9 @@ impl Run<'_, '_> {
         }
 
         let outcome = self.command(incarnation, command);
+        if outcome.as_ref().is_err_and(|cause| cause.kind().is_passing()) {
+            return outcome;
+        }
         self.txn.put(&lane_path, &receipt(id, &outcome));
         if self.now_ms.abs_diff(session.last_used_ms) > LAST_USE_LAG_MS {
             self.txn.put(&session_path, &Session { last_used_ms: self.now_ms });

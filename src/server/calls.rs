@@ -166,10 +166,12 @@ impl Call {
         subject: String,
     ) -> impl FnOnce() + Send + use<> {
         let origin = self.origin.clone();
+        // A call that named another lease than ours has been refused.
+        let client = origin.route.lease.and(origin.route.client);
         let run = origin.principal.check_run(run).unwrap_or_default().to_owned();
         move || {
             let (who, peer) = (&origin.principal.name, origin.link.peer);
-            let forwarded_for = origin.route.client.map(tracing::field::display);
+            let forwarded_for = client.map(tracing::field::display);
             tracing::info!(method, run, subject, who, %peer, forwarded_for, "done");
         }
     }

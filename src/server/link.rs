@@ -26,7 +26,6 @@ pub struct Link {
     /// Those that need no token, and so must not take room from those that have one.
     pub public_calls: Arc<Quota>,
     pub held_bytes: Arc<Quota>,
-    /// Counts against nobody else, since nothing makes a client let go of these.
     pub unread_bytes: Arc<Quota>,
     _connection: Share,
 }
@@ -53,7 +52,9 @@ impl Capacity {
                 "bytes in one connection's uploads, downloads and samples",
                 HELD_BYTES_PER_CONNECTION,
             ),
-            unread_bytes: Quota::new("bytes of unread replies on one connection", UNREAD_BYTES),
+            unread_bytes: self
+                .held_bytes
+                .child("bytes of unread replies on one connection", UNREAD_BYTES),
             _connection: self.connections.take(1)?,
         })
     }

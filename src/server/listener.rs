@@ -146,10 +146,11 @@ impl Grpc {
             .max_concurrent_streams(2 * CALLS_PER_CONNECTION as u32)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(stream), service);
-        let never_used = async {
+        // A call cannot be cancelled from here, and only closing frees what HTTP/2 has queued.
+        let neglected = async {
             sleep(STALL).await;
             if is_used.load(Relaxed) {
-                std::future::pending().await
+                link.unread_bytes.stuck_for(STALL).await;
             }
         };
         // A token of its own, since all would contend for the lock of a shared one at each poll.
@@ -158,7 +159,7 @@ impl Grpc {
             biased;
             _ = &mut connection => return,
             () = stopping.cancelled() => {}
-            () = never_used => {}
+            () = neglected => {}
         }
         connection.as_mut().graceful_shutdown();
         _ = timeout(DRAIN, connection).await;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use crate::error::{Result, error};
 
@@ -10,6 +11,8 @@ pub struct Quota {
     what: &'static str,
     limit: usize,
     used: AtomicUsize,
+    /// All that has ever been given back, wrapping around.
+    returned: AtomicUsize,
     /// Whatever counts here counts there too.
     parent: Option<Arc<Quota>>,
 }
@@ -22,11 +25,17 @@ pub struct Share {
 
 impl Quota {
     pub fn new(what: &'static str, limit: usize) -> Arc<Self> {
-        Arc::new(Self { what, limit, used: 0.into(), parent: None })
+        Arc::new(Self { what, limit, used: 0.into(), returned: 0.into(), parent: None })
     }
 
     pub fn child(self: &Arc<Self>, what: &'static str, limit: usize) -> Arc<Self> {
-        Arc::new(Self { what, limit, used: 0.into(), parent: Some(self.clone()) })
+        Arc::new(Self {
+            what,
+            limit,
+            used: 0.into(),
+            returned: 0.into(),
+            parent: Some(self.clone()),
+        })
     }
 
     /// Never waits.
@@ -36,6 +45,17 @@ impl Quota {
 
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
+    }
+
+    /// Completes once something has been held for a whole `period` with nothing given back.
+    pub async fn stuck_for(&self, period: Duration) {
+        loop {
+            let (was_held, returned) = (self.used() > 0, self.returned.load(Relaxed));
+            tokio::time::sleep(period).await;
+            if was_held && self.returned.load(Relaxed) == returned {
+                return;
+            }
+        }
     }
 
     fn add(&self, amount: usize) -> Result<()> {
@@ -49,6 +69,7 @@ impl Quota {
 
     fn remove(&self, amount: usize) {
         self.used.fetch_sub(amount, Relaxed);
+        self.returned.fetch_add(amount, Relaxed);
         if let Some(parent) = &self.parent {
             parent.remove(amount);
         }
@@ -70,6 +91,21 @@ impl Drop for Share {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn it_is_stuck_only_while_nothing_comes_back() {
+        let (quota, period) = (Quota::new("bytes", 10), Duration::from_secs(30));
+        let in_turn = async {
+            tokio::time::sleep(3 * period).await;
+            for _ in 0..9 {
+                let _share = quota.take(1).unwrap();
+                tokio::time::sleep(period / 2).await;
+            }
+        };
+        tokio::select! { () = in_turn => {} () = quota.stuck_for(period) => panic!("too soon") }
+        let _kept = quota.take(1).unwrap();
+        tokio::time::timeout(2 * period, quota.stuck_for(period)).await.unwrap();
+    }
 
     #[test]
     fn a_share_counts_at_every_level_and_a_refusal_at_none() {

@@ -53,7 +53,7 @@ impl Subject for Option<pb::DeviceSet> {
 }
 
 macro_rules! calls {
-    ($service:ident: $($request:ident -> $reply:ident $(with $call_id:ident)? $(, about $subject:ident)?;)+) => {$(
+    ($service:ident: $($request:ident -> $reply:ident $(with $call_id:ident)? $(, about $($subject:ident)+)?;)+) => {$(
         impl Request for pb::$request {
             type Reply = pb::$reply;
 
@@ -74,7 +74,7 @@ macro_rules! calls {
             }
 
             fn subject(&self) -> Option<String> {
-                None$(.or(Some(self.$subject.describe())))?
+                None$(.or(Some([$(self.$subject.describe()),+].join(" ").trim().to_owned())))?
             }
 
             fn address(&mut self, run: &str, incarnation: u64, _call_id: Option<pb::CallId>) {
@@ -113,7 +113,7 @@ calls! {
     RandomRequest -> RandomResponse with call_id;
     GetStateRequest -> GetStateResponse;
     SetStateRequest -> SetStateResponse with call_id, about generator;
-    RegisterStateIndexRequest -> RegisterStateIndexResponse with call_id;
+    RegisterStateIndexRequest -> RegisterStateIndexResponse with call_id, about generator;
     GetStateIndexRequest -> GetStateIndexResponse;
     SetStateIndexRequest -> SetStateIndexResponse with call_id;
 }
@@ -139,7 +139,7 @@ calls! {
     CreateSnapshotRequest -> CreateSnapshotResponse with call_id;
     ListSnapshotsRequest -> ListSnapshotsResponse;
     DeleteSnapshotRequest -> DeleteSnapshotResponse with call_id, about label;
-    RestoreSnapshotRequest -> RestoreSnapshotResponse with call_id, about label;
+    RestoreSnapshotRequest -> RestoreSnapshotResponse with call_id, about source_run label;
     ExportSnapshotRequest -> ExportSnapshotResponse;
     ImportSnapshotRequest -> ImportSnapshotResponse with call_id, about run;
 }

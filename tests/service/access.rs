@@ -87,7 +87,9 @@ async fn a_worker_restores_only_together_with_its_job() {
 
     let member = Member::new(0, 1).unwrap();
     run.checkpoint(member, Checkpoint::new("c", Attachment::default())).await.unwrap();
-    run.resume(member, Resume::from_label("c")).await.unwrap();
+    let run = run.resume(member, Resume::from_label("c")).await.unwrap().run;
+    let overwriting = run.checkpoint(member, Checkpoint::new("s", Attachment::default())).await;
+    assert_refused(overwriting, ErrorKind::AlreadyExists, "not a checkpoint");
     let event = server.log().into_iter().rfind(|event| event["message"] == "done").unwrap();
     assert_eq!([&event["method"], &event["who"], &event["run"]], ["Resume", "job", "exp"]);
 }
@@ -145,6 +147,8 @@ async fn a_reader_changes_nothing_even_by_reading() {
         as_viewer(line).success();
     }
     as_viewer("reserve g --count 1").assert_fails(10, "needs the role worker");
+    as_viewer("sample randint --generator g --high 9 --shape 1 --out x.npy")
+        .assert_fails(10, "needs the role worker");
     as_viewer("generator show --device cuda:0").assert_fails(10, "a device's first use");
     let shown = server.json(&format!("run show exp --token {}", secret("viewer")));
     assert_eq!(shown["generator_count"], "1");
@@ -169,7 +173,7 @@ async fn every_reseed_restore_and_delete_is_logged_with_who_did_it() {
         .collect();
     let expected = [
         ("ManualSeed", "generator \"g\""),
-        ("RestoreSnapshot", "s"),
+        ("RestoreSnapshot", "exp s"),
         ("DeleteSnapshot", "s"),
         ("DeleteGenerator", "generator \"g\""),
         ("DeleteRun", "exp"),
@@ -190,4 +194,24 @@ fn listening_beyond_loopback_takes_authentication_or_a_flag() {
     serve("--data-dir tokens.toml/x").assert_fails(2, "--allow-unauthenticated");
     serve("--data-dir tokens.toml/x --allow-unauthenticated").assert_fails(8, "cannot create");
     serve("--data-dir tokens.toml/x --tokens tokens.toml").assert_fails(8, "cannot create");
+}
+
+#[test]
+fn a_secret_in_place_of_its_files_name_is_not_repeated() {
+    let scratch = with_tokens();
+    let contents = fs::read_to_string(scratch.path().join("tokens.toml")).unwrap();
+    for (line, variable, value) in [
+        ("serve --listen 127.0.0.1:0", "SEEDBANK_TOKENS", contents),
+        (
+            "run list --endpoint 127.0.0.1:0",
+            "SEEDBANK_TOKEN_FILE",
+            format!("a+b/{}", secret("job")),
+        ),
+    ] {
+        let output = Output::of(seedbank(scratch.path(), line).env(variable, value));
+        output.assert_fails(2, "cannot read the");
+        assert!(!output.stderr.contains("0123456789abcdef"), "{}", output.stderr);
+    }
+    Output::of(&mut seedbank(scratch.path(), "serve --listen 127.0.0.1:0 --tokens absent.toml"))
+        .assert_fails(2, "absent.toml");
 }

@@ -27,6 +27,16 @@ async fn a_message_that_is_too_large_or_malformed_has_a_reason() {
     assert!(status.message().contains("the limit for ReserveOffsets is 4194304"), "{status}");
     assert_eq!(status.get_details_error_info().unwrap().reason, "LIMIT_EXCEEDED");
 
+    let empty_entries = pb::ReserveBatchRequest {
+        requests: vec![Default::default(); 300_000],
+        ..Default::default()
+    };
+    let status = GeneratorServiceClient::new(server.channel().await)
+        .reserve_batch(empty_entries)
+        .await
+        .unwrap_err();
+    assert!(status.message().contains("over 262144 entries"), "{status}");
+
     let mut grpc = Grpc::new(server.channel().await);
     grpc.ready().await.unwrap();
     let path = "/seedbank.v1.RunService/GetRun".try_into().unwrap();

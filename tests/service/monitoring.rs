@@ -84,6 +84,7 @@ fn top_puts_the_busiest_first() {
             && number(&busy["offset"]) >= 1000
     );
     assert_eq!([&idle["name"], &idle["offsets_per_second"]], ["idle", "0"]);
+    server.cli("top --count 1 --run absent").assert_fails(3, "no run");
     let table = server.cli("top --count 1 --interval 0.01 --run a").success();
     assert!(table.contains("OFFSETS PER SECOND") && !table.contains("busy"), "{table}");
 }

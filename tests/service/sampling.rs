@@ -207,3 +207,19 @@ async fn a_bad_request_is_refused_and_moves_nothing() {
     }
     assert_eq!(server.cli("state export --device cpu").success(), before);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn long_draws_that_race_for_one_engine_follow_each_other() {
+    use seedbank::sample::{Dtype, Randint, Shape};
+    let server = Server::start();
+    let run = server.run("").await;
+    let draw = async |name| {
+        let generator = run.ensure_random_seed_generator(name, 7).await.unwrap();
+        let (range, shape) =
+            (Randint::new(0, 10, Dtype::Int64).unwrap(), Shape::new([5_000_000]).unwrap());
+        generator.randint(range, shape).await.map(|_| generator).unwrap()
+    };
+    let (raced, _) = tokio::join!(draw("raced"), draw("raced"));
+    draw("in turn").await;
+    assert_eq!(raced.get_state().await, draw("in turn").await.get_state().await);
+}

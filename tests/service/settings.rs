@@ -53,6 +53,15 @@ fn a_mistake_names_the_file_and_the_key() {
     }
 }
 
+#[test]
+fn a_setting_that_would_do_nothing_is_refused() {
+    serve(b"", Some("etc/s.toml/x"), "--token-file etc/s.toml")
+        .assert_fails(2, "a server takes --tokens");
+    let mut command = seedbank(&std::env::temp_dir(), "serve --listen 127.0.0.1:0");
+    Output::of(command.env("SEEDBANK_METRICS_LISTEN", ""))
+        .assert_fails(2, "SEEDBANK_METRICS_LISTEN is empty");
+}
+
 #[cfg(not(feature = "etcd"))]
 #[test]
 fn a_binary_without_etcd_says_how_to_get_it() {

@@ -2,9 +2,11 @@
 
 use super::World;
 use crate::error::Result;
-use crate::limits::{GENERATORS_PER_RUN, KEYS_PER_STATE, RUNS, SNAPSHOTS_PER_RUN};
+use crate::limits::{
+    GENERATORS_PER_RUN, KEYS_PER_STATE, NAMES_WITH_SESSIONS, RUNS, SNAPSHOTS_PER_RUN,
+};
 use crate::run::path::Path;
-use crate::run::records::{Header, Slot};
+use crate::run::records::{Header, SessionCount, Slot};
 use crate::{Device, ErrorKind, GeneratorId, Reserve};
 
 #[track_caller]
@@ -54,5 +56,17 @@ fn runs_are_limited() {
         bank.run("last").unwrap().join(None).unwrap();
         assert_limit(bank.run("more").unwrap().join(None), RUNS);
         bank.run("last").unwrap().create_named("g".into(), 1, false).unwrap();
+    });
+}
+
+#[test]
+fn sessions_cannot_be_opened_under_endless_names() {
+    World::default().commit(|bank| {
+        for number in 0..NAMES_WITH_SESSIONS {
+            bank.txn.put(&Path::run(&number.to_string()), &SessionCount { open: 1 });
+        }
+        assert_limit(bank.run("new").unwrap().open_session(), NAMES_WITH_SESSIONS);
+        let mut run = bank.run("real").unwrap();
+        run.join(None).and_then(|_| run.open_session()).unwrap();
     });
 }

@@ -38,7 +38,8 @@ struct Entry {
 
 impl Tokens {
     pub fn load(path: &Path) -> Result<Self> {
-        Self::parse(&files::read_text(path)?).map_err(|cause| cause.within(path.display()))
+        Self::parse(&files::read_text(path, "file of tokens")?)
+            .map_err(|cause| cause.within(path.display()))
     }
 
     pub fn find(&self, secret: &str) -> Option<Arc<Principal>> {

@@ -96,7 +96,9 @@ fn etcd(settings: &EtcdSettings) -> Result<Etcd> {
     }
     let login = match (user.clone(), password_file) {
         (Some(user), Some(file)) => {
-            let password = files::read_text(file)?.trim_end_matches(['\r', '\n']).to_owned();
+            let password = files::read_text(file, "etcd password file")?
+                .trim_end_matches(['\r', '\n'])
+                .to_owned();
             Some(Login { user, password })
         }
         (None, None) => None,

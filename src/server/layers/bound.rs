@@ -12,10 +12,10 @@ use tokio::time::{Sleep, sleep};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::framing::Framing;
+use super::framing::{Framing, Largest};
 use super::{Next, Request, Response, code_in};
 use crate::error::{Result, ensure, error};
-use crate::limits::STALL;
+use crate::limits::{MESSAGE_FIELDS, STALL};
 use crate::server::link::Link;
 use crate::server::methods::Method;
 use crate::server::quota::Share;
@@ -109,7 +109,12 @@ fn count_until_read(frame: Frame<Bytes>, link: &Link) -> Frame<Bytes> {
 impl BoundedRequest {
     fn count(&mut self, data: &[u8]) -> Result<()> {
         let Method { name, message_bytes: limit, is_conversation, .. } = *self.method;
-        let longest = self.framing.advance(data);
+        let Largest { bytes: longest, fields } = self.framing.advance(data);
+        ensure!(
+            fields <= MESSAGE_FIELDS,
+            LimitExceeded,
+            "the message has over {MESSAGE_FIELDS} entries, which is the limit"
+        );
         ensure!(
             longest <= limit,
             LimitExceeded,

@@ -1,28 +1,45 @@
 //! Following gRPC's framing: each message is a flag byte, a big-endian length and that many bytes.
 
-pub const HEADER_BYTES: usize = 5;
+use super::fields::FieldCounter;
+use crate::limits::MESSAGE_FIELDS;
+
+const HEADER_BYTES: usize = 5;
 
 #[derive(Default)]
 pub struct Framing {
     header: [u8; HEADER_BYTES],
     header_filled: usize,
     payload_left: usize,
+    /// Only for a message that is long enough to have too many.
+    fields: Option<FieldCounter>,
+}
+
+/// The most that any one message has announced, or been seen to have.
+#[derive(Default)]
+pub struct Largest {
+    pub bytes: usize,
+    pub fields: usize,
 }
 
 impl Framing {
-    /// Takes the next bytes of the stream, and returns the greatest length that they announce.
-    pub fn advance(&mut self, mut bytes: &[u8]) -> usize {
-        let mut longest = 0;
+    /// Takes the next bytes of the stream.
+    pub fn advance(&mut self, mut bytes: &[u8]) -> Largest {
+        let mut largest = Largest::default();
         loop {
-            let skipped = self.payload_left.min(bytes.len());
-            self.payload_left -= skipped;
-            let Some((&byte, rest)) = bytes[skipped..].split_first() else { return longest };
+            let (payload, rest) = bytes.split_at(self.payload_left.min(bytes.len()));
+            self.payload_left -= payload.len();
+            if let Some(fields) = &mut self.fields {
+                fields.advance(payload);
+                largest.fields = largest.fields.max(fields.count);
+            }
+            let Some((&byte, rest)) = rest.split_first() else { return largest };
             bytes = rest;
             self.header[self.header_filled] = byte;
             self.header_filled = (self.header_filled + 1) % HEADER_BYTES;
             if self.header_filled == 0 {
                 self.payload_left = length_in(self.header);
-                longest = longest.max(self.payload_left);
+                self.fields = (self.payload_left > 2 * MESSAGE_FIELDS).then(Default::default);
+                largest.bytes = largest.bytes.max(self.payload_left);
             }
         }
     }

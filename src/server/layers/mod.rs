@@ -2,6 +2,7 @@
 
 mod authenticate;
 mod bound;
+mod fields;
 mod forward;
 mod framing;
 mod observe;

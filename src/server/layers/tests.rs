@@ -9,16 +9,19 @@ use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
 use proptest::collection::vec;
 use proptest::prelude::*;
+use prost::Message;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, yield_now};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Code;
 
+use super::fields::FieldCounter;
 use super::framing::Framing;
 use super::*;
 use crate::limits::{CALLS_PER_CONNECTION, MESSAGE_BYTES, STALL, UNREAD_BYTES};
 use crate::server::link::{Capacity, Link};
 use crate::testing::seeded;
+use crate::wire::pb;
 
 const UNARY: &str = "/seedbank.v1.GeneratorService/SetState";
 const CONVERSATION: &str = "/seedbank.v1.GeneratorService/ReserveStream";
@@ -50,7 +53,7 @@ fn call(link: &Arc<Link>, path: &str, reply_bytes: usize) -> Caller {
 
 /// The start of a message of `length` bytes.
 fn message(length: usize, sent: usize) -> Vec<u8> {
-    [&[0], &(length as u32).to_be_bytes()[..], &vec![7; sent]].concat()
+    [&[0], &(length as u32).to_be_bytes()[..], &vec![0xff; sent]].concat()
 }
 
 impl Caller {
@@ -134,10 +137,20 @@ proptest! {
     #![proptest_config(seeded(64))]
 
     #[test]
+    fn fields_are_counted_however_the_bytes_are_cut(lengths in vec(0..300_usize, 0..9), cut in 1..20_usize) {
+        let entry = |&length: &usize| pb::ReservationRequest { key: "k".repeat(length), ..Default::default() };
+        let batch = pb::ReserveBatchRequest { incarnation: u64::MAX, requests: lengths.iter().map(entry).collect(), ..Default::default() };
+        let fixed_width = [pb::Arrival { token: 1, ..Default::default() }.encode_to_vec(), 1_f32.encode_to_vec()];
+        let mut counter = FieldCounter::default();
+        [fixed_width.concat(), batch.encode_to_vec()].concat().chunks(cut).for_each(|piece| counter.advance(piece));
+        assert_eq!(counter.count, lengths.len() + 3);
+    }
+
+    #[test]
     fn framing_does_not_depend_on_how_the_bytes_are_cut(lengths in vec(0..40_usize, 1..6), cut in 1..20_usize) {
         let stream: Vec<u8> = lengths.iter().flat_map(|&length| message(length, length)).collect();
         let mut framing = Framing::default();
-        let longest = stream.chunks(cut).map(|piece| framing.advance(piece)).max();
+        let longest = stream.chunks(cut).map(|piece| framing.advance(piece).bytes).max();
         assert_eq!((longest, framing.partial_bytes()), (lengths.into_iter().max(), None));
         framing.advance(&message(9, 4));
         assert_eq!(framing.partial_bytes(), Some(4));

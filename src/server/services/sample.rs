@@ -6,13 +6,14 @@ use tonic::{Request, Response};
 
 use super::Service;
 use super::download::{Download, download};
-use crate::error::{Result, ensure};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::model::{Device, GeneratorId};
 use crate::rng::{MinstdRand, Mt19937_64};
 use crate::run::Run;
 use crate::sample::{
     Dtype, Element, Randint, RandomState, Sample, Shape, numpy_seed, skip_randint,
 };
+use crate::server::access::Role;
 use crate::server::calls::{Answer, Call};
 use crate::server::committer::Pace;
 use crate::wire::pb::sample_service_server::SampleService;
@@ -25,6 +26,8 @@ const MESSAGE_VALUES: usize = 1 << 15;
 const SAMPLE_BYTES: usize = 4 << 20;
 /// Skipping this many values takes the committer about as long as one sync.
 const QUICK_SKIP: u64 = 1 << 16;
+/// Some 15 ms. A longer draw that loses a race for its engine is rehearsed again.
+const LONGEST_SKIP: u64 = 1 << 22;
 
 #[tonic::async_trait]
 impl SampleService for Service {
@@ -77,22 +80,42 @@ async fn move_engine(
     call: &Call,
     request: pb::ReserveRandintRequest,
 ) -> Result<pb::ReserveRandintResponse> {
-    let count = request.count;
+    let (count, name) = (request.count, &call.origin.principal.name);
+    ensure!(
+        call.origin.principal.role > Role::Reader,
+        PermissionDenied,
+        "drawing from a hosted generator needs the role worker, and the token {name:?} has the role reader"
+    );
     Randint::check_hosted(count)?;
-    // If this fails, the command will too, unless it is a retry whose outcome is remembered.
-    let rehearsal =
-        if count > QUICK_SKIP { rehearse(call, request.clone()).await.ok() } else { None };
-    let command = |run: &mut Run, request: pb::ReserveRandintRequest| {
-        run.draw(&generator_id(request.generator)?, |engine| {
-            let cpu_engine = Some((&*engine).into());
-            match rehearsal {
-                Some((before, after)) if before == *engine => *engine = after,
-                _ => skip_randint(engine, request.span, request.count),
-            }
-            pb::ReserveRandintResponse { cpu_engine, ..Default::default() }
-        })
-    };
-    call.command(Pace::Slow, request, command).await
+    loop {
+        // If this fails, the command will too, unless it is a retry whose outcome is remembered.
+        let rehearsal =
+            if count > QUICK_SKIP { rehearse(call, request.clone()).await.ok() } else { None };
+        let is_rehearsed = rehearsal.is_some();
+        match call
+            .command(Pace::Slow, request.clone(), |run: &mut Run, it| skip(run, it, rehearsal))
+            .await
+        {
+            Err(cause) if is_rehearsed && cause.kind() == ErrorKind::Overloaded => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+fn skip(
+    run: &mut Run,
+    request: pb::ReserveRandintRequest,
+    rehearsal: Option<(Mt19937_64, Mt19937_64)>,
+) -> Result<pb::ReserveRandintResponse> {
+    run.draw(&generator_id(request.generator)?, |engine| {
+        let cpu_engine = Some((&*engine).into());
+        match rehearsal {
+            Some((before, after)) if before == *engine => *engine = after,
+            _ if request.count <= LONGEST_SKIP => skip_randint(engine, request.span, request.count),
+            _ => return Err(error!(Overloaded, "another call drew from the generator first")),
+        }
+        Ok(pb::ReserveRandintResponse { cpu_engine, ..Default::default() })
+    })?
 }
 
 /// The engine before and after a long draw, worked out where it holds up no other call. It is
