@@ -1,14 +1,16 @@
 //! Group commit. One task owns the store. It applies every job that is waiting, makes their
 //! changes durable together, and only then releases their replies, those of reads included.
 
-use std::collections::VecDeque;
-use std::iter;
+mod inbox;
+#[cfg(test)]
+mod tests;
+
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
+use inbox::Inbox;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::yield_now;
 use tokio::time::sleep;
 
 use super::metrics::Metrics;
@@ -18,13 +20,8 @@ use crate::run::{Bank, Changes};
 use crate::store::{Store, View};
 use crate::{blocking, entropy};
 
-const GROUP_LENGTH: usize = 1024;
 /// A group takes no more jobs once its slow ones have run this long.
 const GROUP_TIME: Duration = Duration::from_millis(10);
-/// The longest that a group waits for other tasks to add to it.
-const GATHERING_TIME: Duration = Duration::from_millis(2);
-/// A yield that takes longer than this has found other tasks to run.
-const IDLE_YIELD: Duration = Duration::from_micros(15);
 const SESSION_SWEEP: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,8 +61,8 @@ impl Committer {
     pub fn start(store: impl Store, metrics: Arc<Metrics>) -> Self {
         let (queue, tasks) = mpsc::channel(QUEUED_COMMANDS);
         let (depth, ending) = (metrics.queue_depth.clone(), Ending::default());
-        let (waiting, releases) = Default::default();
-        tokio::spawn(Worker { store, tasks, waiting, releases, metrics }.run(ending.clone()));
+        let (inbox, releases) = (Inbox::new(tasks), Vec::new());
+        tokio::spawn(Worker { store, inbox, releases, metrics }.run(ending.clone()));
         let committer = Self(Arc::new(Shared { queue, depth, ending }));
         tokio::spawn(committer.clone().expire_sessions());
         committer
@@ -161,8 +158,7 @@ pub fn stopping() -> Error {
 struct Worker<S> {
     /// Declared before the queue, whose closing says that the store has been let go of.
     store: S,
-    tasks: mpsc::Receiver<Task>,
-    waiting: VecDeque<Task>,
+    inbox: Inbox,
     releases: Vec<Release>,
     metrics: Arc<Metrics>,
 }
@@ -179,43 +175,25 @@ impl<S: Store> Worker<S> {
 
     async fn commit_groups(&mut self) -> Result<()> {
         loop {
-            self.gather().await;
-            if let Some(Task::Stop(cause)) = self.waiting.front() {
+            self.inbox.gather(self.store.has_upkeep()).await;
+            if let Some(Task::Stop(cause)) = self.inbox.waiting.front() {
                 cause.clone()?;
                 return self.store.close().await;
             }
             let is_slow = |task: &Task| matches!(task, Task::Apply(Pace::Slow, ..));
-            let changes = match self.waiting.iter().any(is_slow) {
+            let changes = match self.inbox.waiting.iter().any(is_slow) {
                 true => blocking::in_place(|| self.apply_group())?,
                 false => self.apply_group()?,
             };
             let (writes, started) = (!changes.is_empty(), Instant::now());
             self.store.commit(changes).await?;
+            let took = started.elapsed();
+            self.inbox.note_commit(self.releases.len(), took);
             if writes {
-                self.metrics.sync_seconds.observe(started.elapsed().as_secs_f64());
+                self.metrics.sync_seconds.observe(took.as_secs_f64());
                 self.metrics.batch_size.observe(self.releases.len() as f64);
             }
             self.releases.drain(..).for_each(|release| release(&|| self.store.view()));
-        }
-    }
-
-    /// Lets the other tasks run until they have nothing to do: they send the last group's replies,
-    /// and read the requests that can still share this one's sync. It never waits for a caller.
-    async fn gather(&mut self) {
-        if self.waiting.is_empty() && !self.store.has_upkeep() {
-            self.waiting.push_back(self.tasks.recv().await.unwrap_or(Task::Stop(Ok(()))));
-        }
-        let started = Instant::now();
-        let mut yielded = started;
-        while self.waiting.len() < GROUP_LENGTH && yielded - started < GATHERING_TIME {
-            yield_now().await;
-            let (before, now) = (self.waiting.len(), Instant::now());
-            let arrived = iter::from_fn(|| self.tasks.try_recv().ok());
-            self.waiting.extend(arrived.take(GROUP_LENGTH - before));
-            if self.waiting.len() == before && now - yielded < IDLE_YIELD {
-                break;
-            }
-            yielded = now;
         }
     }
 
@@ -223,7 +201,7 @@ impl<S: Store> Worker<S> {
         let (mut entropy, started) = (entropy::next_u64, Instant::now());
         let mut bank = Bank::new(self.store.records(), SystemTime::now(), &mut entropy);
         while let Some(Task::Apply(pace, apply, _queued)) =
-            self.waiting.pop_front_if(|task| matches!(task, Task::Apply(..)))
+            self.inbox.waiting.pop_front_if(|task| matches!(task, Task::Apply(..)))
         {
             self.releases.push(apply(&mut bank));
             if pace == Pace::Slow && started.elapsed() > GROUP_TIME {
@@ -246,6 +224,3 @@ impl Drop for Queued {
         self.0.dec();
     }
 }
-
-#[cfg(test)]
-mod tests;
