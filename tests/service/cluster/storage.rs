@@ -167,12 +167,13 @@ async fn a_full_etcd_turns_health_until_its_alarm_is_cleared() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn history_is_compacted_so_that_more_than_the_quota_can_be_written() {
-    let etcd = Etcd::alone("http", "--quota-backend-bytes 150000000");
+    let etcd = Etcd::alone("http", "--quota-backend-bytes 200000000");
     let server = server_on(&etcd.url());
     let generator = server.run("job").await.set_random_seed_generator("g", 7).await.unwrap();
-    // Each reply of 2 MiB is remembered for a retry, and each third commit sweeps it.
+    // Each reply of 2 MiB is remembered for a retry. Compaction is considered once a second.
     for _ in 0..100 {
         generator.random_many(1 << 18).await.unwrap();
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
     assert_eq!(etcd.ctl("alarm list"), "");
 }
