@@ -38,7 +38,8 @@ impl ClientBuilder {
     }
 
     /// How long a call keeps trying before it fails as
-    /// [`Unavailable`](crate::ErrorKind::Unavailable). The default, 60 seconds, rides out a restart.
+    /// [`Unavailable`](crate::ErrorKind::Unavailable). The default, 60 seconds, rides out a
+    /// restart.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

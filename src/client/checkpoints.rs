@@ -56,7 +56,8 @@ pub struct Resumed {
     pub label: Option<String>,
     /// How many members it was taken with.
     pub saved_members: u32,
-    /// What this member attached. After a resize, what one of the old members did, without the data.
+    /// What this member attached. After a resize, what one of the old members did, without the
+    /// data.
     pub attachment: Attachment,
     /// The snapshot that holds what was overwritten, unless the run did not exist.
     pub undo_label: Option<String>,

@@ -69,8 +69,8 @@ impl Run<'_, '_> {
         Ok(shared)
     }
 
-    /// A checkpoint from before a restore belongs to a history that is being replayed, so its label is
-    /// free. That of any other snapshot never is.
+    /// A checkpoint from before a restore belongs to a history that is being replayed, so its label
+    /// is free. That of any other snapshot never is.
     pub fn check_checkpoint_label(&self, label: &str) -> Result<()> {
         check_label(label)?;
         let incarnation = self.header()?.incarnation;

@@ -1,5 +1,6 @@
 //! The gRPC server. A call goes through the [layers] to its [service](services), and from there
-//! through [`Calls`] to the [committer] of its run, which applies it, commits, and only then replies.
+//! through [`Calls`] to the [committer] of its run, which applies it, commits, and only then
+//! replies.
 
 mod access;
 mod calls;

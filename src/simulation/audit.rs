@@ -1,7 +1,7 @@
 //! A model of one generator that shares no code with the state machine.
 //!
-//! A commit that failed may or may not have taken effect, so the auditor keeps every history that is
-//! still possible. A reply strikes out those that would have given another, and one must remain.
+//! A commit that failed may or may not have taken effect, so the auditor keeps every history that
+//! is still possible. A reply strikes out those that would have given another, and one must remain.
 
 use std::collections::BTreeMap;
 

@@ -8,8 +8,9 @@ use tokio::time::sleep;
 use super::Cluster;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// etcd keeps every commit in its history until that is compacted. Each time this server has written
-/// this much, it compacts up to where it stood the time before, so readers have a moment's grace.
+/// etcd keeps every commit in its history until that is compacted. Each time this server has
+/// written this much, it compacts up to where it stood the time before, so readers have a moment's
+/// grace.
 const COMPACT_AFTER_BYTES: usize = 32 << 20;
 const COLLECT_EVERY: Duration = Duration::from_hours(1);
 

@@ -4,7 +4,8 @@
 //!    with, and the head is the one that it last wrote. So an owner that has been replaced can
 //!    neither write nor confirm a read, whatever its clock says.
 //! 2. A commit takes effect when the head moves. Parts written before that count for nothing.
-//! 3. A transaction that timed out is sent again, and either copy may land at any later time. So one
+//! 3. A transaction that timed out is sent again, and either copy may land at any later time. So
+//! one
 //!    that deletes anything also moves the head or gives up the run, and can land only once. If the
 //!    second copy's guard fails, the head says whether the first had landed.
 
@@ -69,8 +70,8 @@ impl RunStore {
             Some((_, stored)) => Compare::value(head.as_str(), CompareOp::Equal, stored.clone()),
             None => Compare::version(head.as_str(), CompareOp::Equal, 0),
         };
-        // The lookup is needed for more than settling: a member answers a transaction of nothing but
-        // comparisons from its own state, without asking the quorum.
+        // The lookup is needed for more than settling: a member answers a transaction of nothing
+        // but comparisons from its own state, without asking the quorum.
         let txn = Txn::new().when([is_owner, is_current]).and_then(operations);
         let txn = txn.or_else([TxnOp::get(head.as_str(), None)]);
         let reply = self.etcd.transact(txn, PATIENCE).await.map_err(passing)?;
@@ -169,8 +170,8 @@ impl Store for RunStore {
         Ok(())
     }
 
-    /// Gives the run up. Only now may an empty run's head go, since a stray copy of its first commit
-    /// would pass the guard again while the owner's key stood.
+    /// Gives the run up. Only now may an empty run's head go, since a stray copy of its first
+    /// commit would pass the guard again while the owner's key stood.
     async fn close(&mut self) -> Result<()> {
         let mut operations = vec![TxnOp::delete(self.keys.owner.as_str(), None)];
         if self.records.is_empty() {

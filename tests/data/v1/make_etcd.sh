@@ -23,4 +23,6 @@ kill -KILL "$server"
 # The server's lease ends, and takes its own keys with it.
 sleep 5
 etcdctl --endpoints $url get --prefix / --write-out json >etcd/keys.json
-kill "$member" && wait "$member" || rm -r "$work"
+kill "$member"
+wait
+rm -r "$work"

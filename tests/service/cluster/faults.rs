@@ -143,8 +143,8 @@ impl Cluster {
         progress().await;
     }
 
-    /// From the other members alone, so that servers can still ask it. A member names its own URL in
-    /// each connection that it makes.
+    /// From the other members alone, so that servers can still ask it. A member names its own URL
+    /// in each connection that it makes.
     fn cut_off(&self, member: usize) {
         let own = &self.member_links[member].address;
         let marker = format!("X-Peerurls: http://{own}");
