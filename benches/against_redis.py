@@ -100,7 +100,7 @@ def plot(loads: list[Load], path: Path) -> None:
     axes.set_yticks(rows, [it.name for it in loads])
     axes.invert_yaxis()
     axes.set_xlabel("Reservations a second, over durable Redis INCRBY")
-    axes.legend(loc="lower right", markerscale=0.6, frameon=False)
+    figure.legend(loc="outside upper right", ncols=3, markerscale=0.6, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "seedbank"}):
         figure.savefig(path, metadata={"Date": None})

@@ -11,6 +11,8 @@ if [ -z "$binary" ]; then
   cargo build --release --manifest-path "$project/Cargo.toml"
   binary=${CARGO_TARGET_DIR:-$project/target}/release/seedbank
 fi
+# A path, or the bare name would mean the function below.
+binary=$(type -P "$binary")
 seedbank() { "$binary" "$@"; }
 
 work=$(mktemp -d)
