@@ -5,9 +5,8 @@
 //!    neither write nor confirm a read, whatever its clock says.
 //! 2. A commit takes effect when the head moves. Parts written before that count for nothing.
 //! 3. A transaction that timed out is sent again, and either copy may land at any later time. So
-//! one
-//!    that deletes anything also moves the head or gives up the run, and can land only once. If the
-//!    second copy's guard fails, the head says whether the first had landed.
+//!    one that deletes anything also moves the head or gives up the run, and can land only once. If
+//!    the second copy's guard fails, the head says whether the first had landed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
