@@ -94,8 +94,9 @@ def plot(loads: list[Load], path: Path) -> None:
     axes = figure.subplots()
     rows = range(len(loads))
     axes.barh(rows, [median(it.ratios(0)) for it in loads], 0.6, color="#8db8dd", label="median")
-    each = [(ratio, row) for row, it in enumerate(loads) for ratio in it.ratios(0)]
-    axes.scatter(*zip(*each), s=10, color="#1b4f7c", label="one round", zorder=2)
+    ratios = [ratio for it in loads for ratio in it.ratios(0)]
+    their_rows = [row for row, it in enumerate(loads) for _ in it.ours]
+    axes.scatter(ratios, their_rows, 10, "#1b4f7c", label="one round", zorder=2)
     axes.scatter([it.target for it in loads], rows, 500, "#c0392b", marker="|", label="target")
     axes.set_yticks(rows, [it.name for it in loads])
     axes.invert_yaxis()

@@ -62,7 +62,7 @@ def write_snapshot(path: Path, count: int, engines: bool) -> None:
         engine = " ".join(str(bits(64)) for _ in range(312)) + " 7" if engines else None
         state = {"seed": str(bits(63)), "offset": str(4 * bits(30)), "cpu_engine": engine}
         device = {"node": f"node{number // 8}", "type": "cuda", "index": str(number % 8)}
-        states = [{**state, "keys": {}, "retired_prefixes": []}]
+        states: list[object] = [{**state, "keys": {}, "retired_prefixes": []}]
         return {"id": {"device": device}, "created_seed": None, "state_index": 0, "states": states}
 
     generators = [generator(number) for number in range(count)]
