@@ -33,11 +33,7 @@ impl GeneratorState {
         offset: u64,
         engine: Option<Mt19937_64>,
     ) -> Self {
-        let fresh = Self { device, ..Self::new(seed, offset) };
-        match engine {
-            Some(engine) => fresh.with_cpu_engine(engine),
-            None => fresh,
-        }
+        engine.into_iter().fold(Self { device, ..Self::new(seed, offset) }, Self::with_cpu_engine)
     }
 
     /// The device index, or -1 for the CPU and for named generators. Setting a state ignores it.

@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, Serialize};
-use serde_with::rust::maps_duplicate_key_is_error;
+use serde::{Deserialize, Serialize};
+use serde_with::rust::{maps_duplicate_key_is_error, unwrap_or_skip};
 
 use super::Decimal;
 use super::members::Member;
@@ -26,7 +26,8 @@ pub struct Contents {
     pub nodes: BTreeMap<String, Node>,
     pub generators: Vec<Generator>,
     /// Only in a checkpoint. They are no part of the run, so a restore does not install them.
-    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    /// `null` is refused, since it would not be written back.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "unwrap_or_skip")]
     pub members: Option<Vec<Member>>,
 }
 
@@ -100,13 +101,6 @@ pub struct Key {
     /// As asked for, before rounding.
     pub count: Decimal,
     pub alignment: u32,
-}
-
-/// Refuses `null`, which would not be written back.
-fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    input: D,
-) -> Result<Option<T>, D::Error> {
-    T::deserialize(input).map(Some)
 }
 
 impl fmt::Display for Key {

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use itertools::{EitherOrBoth, Itertools};
 use sha2::{Digest, Sha256};
 
+use super::Snapshot;
 use super::contents::{Contents, Generator, Node, State};
 use super::members::Member;
 use crate::model::{GeneratorId, GeneratorKind};
@@ -24,29 +25,33 @@ pub struct Difference {
     pub right: Option<String>,
 }
 
-pub fn between(left: &Contents, right: &Contents) -> Vec<Difference> {
-    let mut report = Report::default();
-    report.field("root_seed", left.root_seed, right.root_seed);
-    let [left_rules, right_rules] = [left, right].map(|contents| {
-        serde_json::to_string(&contents.seed_overrides).expect("overrides hold no maps")
-    });
-    report.field("seed_overrides", left_rules, right_rules);
-    for (label, left, right) in paired(&left.nodes, &right.nodes) {
-        report.node(label, left, right);
-    }
-    let [left_members, right_members] =
-        [left, right].map(|it| it.members.iter().flatten().enumerate());
-    for (index, left, right) in paired(left_members, right_members) {
-        report.member(index, left, right);
-    }
-    for (kind, left, right) in paired(by_kind(left), by_kind(right)) {
-        report.generator = Some(GeneratorId::current(kind));
-        match (left, right) {
-            (Some(left), Some(right)) => report.generator(left, right),
-            _ => report.presence("generator", left, right),
+impl Snapshot {
+    /// Every field in which the two runs differ. Run names, labels and times are not compared.
+    pub fn diff(&self, other: &Self) -> Vec<Difference> {
+        let (left, right) = (self.contents(), other.contents());
+        let mut report = Report::default();
+        report.field("root_seed", left.root_seed, right.root_seed);
+        let [left_rules, right_rules] = [left, right].map(|contents| {
+            serde_json::to_string(&contents.seed_overrides).expect("overrides hold no maps")
+        });
+        report.field("seed_overrides", left_rules, right_rules);
+        for (label, left, right) in paired(&left.nodes, &right.nodes) {
+            report.node(label, left, right);
         }
+        let [left_members, right_members] =
+            [left, right].map(|it| it.members.iter().flatten().enumerate());
+        for (index, left, right) in paired(left_members, right_members) {
+            report.member(index, left, right);
+        }
+        for (kind, left, right) in paired(by_kind(left), by_kind(right)) {
+            report.generator = Some(GeneratorId::current(kind));
+            match (left, right) {
+                (Some(left), Some(right)) => report.generator(left, right),
+                _ => report.presence("generator", left, right),
+            }
+        }
+        report.differences
     }
-    report.differences
 }
 
 #[derive(Default)]
@@ -60,11 +65,8 @@ impl Report {
         let blank = Node::default();
         let (left, right) = (left.unwrap_or(&blank), right.unwrap_or(&blank));
         for (device_type, left, right) in paired(&left.device_counts, &right.device_counts) {
-            self.optional(
-                format_args!("nodes[{label:?}].device_counts.{device_type}"),
-                left,
-                right,
-            );
+            let field = format_args!("nodes[{label:?}].device_counts.{device_type}");
+            self.optional(field, left, right);
         }
         let field = format_args!("nodes[{label:?}].derives_as");
         self.optional(field, left.derives_as.as_ref(), right.derives_as.as_ref());
@@ -154,11 +156,7 @@ fn by_kind(contents: &Contents) -> BTreeMap<GeneratorKind, &Generator> {
 
 /// Enough of an engine to tell it from another.
 fn engine(state: &State) -> String {
-    state.moved_engine().expect("validated").map_or_else(
-        || "as seeded".to_owned(),
-        |engine| {
-            let digest = Sha256::digest(engine.words().iter().join(" "));
-            format!("position {} of words {}", engine.position(), hex::encode(&digest[..8]))
-        },
-    )
+    let Some(engine) = state.moved_engine().expect("validated") else { return "as seeded".into() };
+    let digest = Sha256::digest(engine.words().iter().join(" "));
+    format!("position {} of words {}", engine.position(), hex::encode(&digest[..8]))
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::ser::{SerializeMap, Serializer};
 use serde::{Deserialize, Serialize};
 
+use super::Snapshot;
 use super::canonical::{self, Sorted, object, sorted};
 use super::contents::Contents;
 use crate::base::error::{Error, Result, ensure, error};
@@ -51,9 +52,9 @@ struct Preamble {
     sha256: Option<String>,
 }
 
-impl Document {
-    pub fn new(run: &str, label: Option<&str>, now: SystemTime, contents: Contents) -> Self {
-        Self {
+impl Snapshot {
+    pub(crate) fn new(run: &str, label: Option<&str>, now: SystemTime, contents: Contents) -> Self {
+        let document = Document {
             _sha256: serde::de::IgnoredAny,
             digest: OnceLock::new(),
             format: FORMAT.to_owned(),
@@ -63,39 +64,46 @@ impl Document {
             created_at: Timestamp::try_from(now).unwrap_or_default().to_string(),
             derivation_version: DERIVATION_VERSION,
             contents,
-        }
+        };
+        Self { document }
     }
 
-    pub fn from_checksummed(bytes: &[u8]) -> Result<Self> {
+    /// Reads the JSON form, however it has been indented, sorted or re-encoded since.
+    pub fn from_json(bytes: &[u8]) -> Result<Self> {
         let text = text::decode(bytes)
             .ok_or_else(|| error!(InvalidSnapshot, "this is not a snapshot: it is not text"))?;
         let preamble: Preamble = serde_json::from_str(&text).map_err(unreadable)?;
-        let (document, stated) = (Self::parse(&text, &preamble)?, preamble.sha256);
-        let stated = stated.ok_or_else(|| error!(InvalidSnapshot, "the snapshot has no sha256"))?;
-        let actual = document.sha256();
+        let snapshot = Self { document: Document::parse(&text, &preamble)? };
+        let stated =
+            preamble.sha256.ok_or_else(|| error!(InvalidSnapshot, "the snapshot has no sha256"))?;
+        let actual = snapshot.sha256();
         ensure!(
             stated == actual,
             InvalidSnapshot,
             "the snapshot has been altered: its checksum is {actual}, not the sha256 that it states"
         );
-        Ok(document)
+        snapshot.validate().map(|()| snapshot)
     }
 
-    pub fn to_checksummed(&self) -> Vec<u8> {
-        let checksummed = Checksummed { sha256: self.sha256(), document: self };
+    /// The JSON form, indented and with its checksum.
+    pub fn to_json(&self) -> Vec<u8> {
+        let checksummed = Checksummed { sha256: self.sha256(), document: &self.document };
         let mut json = serde_json::to_vec_pretty(&checksummed).expect("map keys are strings");
         json.push(b'\n');
         json
     }
 
-    pub fn from_compact(bytes: &[u8]) -> Result<Self> {
-        serde_json::from_slice(bytes).map_err(unreadable)
+    /// The store has checksums of its own, so its copy goes without one and without indentation.
+    pub(crate) fn to_stored(&self) -> Vec<u8> {
+        serde_json::to_vec(&self.document).expect("map keys are strings")
     }
 
-    pub fn to_compact(&self) -> Vec<u8> {
-        serde_json::to_vec(self).expect("map keys are strings")
+    pub(crate) fn from_stored(bytes: &[u8]) -> Result<Self> {
+        Ok(Self { document: serde_json::from_slice(bytes).map_err(unreadable)? })
     }
+}
 
+impl Document {
     /// The hash of the RFC 8785 form of everything but the `sha256` field.
     pub fn sha256(&self) -> &str {
         self.digest.get_or_init(|| canonical::sha256(&Sorted(self)))

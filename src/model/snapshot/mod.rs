@@ -31,16 +31,6 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub(crate) fn new(run: &str, label: Option<&str>, now: SystemTime, contents: Contents) -> Self {
-        Self { document: Document::new(run, label, now, contents) }
-    }
-
-    /// Reads the JSON form, however it has been indented, sorted or re-encoded since.
-    pub fn from_json(bytes: &[u8]) -> Result<Self> {
-        let snapshot = Self { document: Document::from_checksummed(bytes)? };
-        snapshot.validate().map(|()| snapshot)
-    }
-
     /// The run that a file names. The rest is looked at only if that is not plain to see.
     pub(crate) fn run_in(bytes: &[u8]) -> Result<String> {
         #[derive(serde::Deserialize)]
@@ -51,15 +41,6 @@ impl Snapshot {
             Ok(Named { run }) if check_name("run name", &run).is_ok() => Ok(run),
             _ => Ok(Self::from_json(bytes)?.document.run),
         }
-    }
-
-    pub(crate) fn validate(&self) -> Result<()> {
-        validate::check(&self.document)
-    }
-
-    /// The JSON form, indented and with its checksum.
-    pub fn to_json(&self) -> Vec<u8> {
-        self.document.to_checksummed()
     }
 
     /// As [`to_json`](Self::to_json), unless that is too long to be read back.
@@ -80,15 +61,6 @@ impl Snapshot {
             file.len()
         );
         Ok(file)
-    }
-
-    /// The store has checksums of its own, so its copy goes without one and without indentation.
-    pub(crate) fn to_stored(&self) -> Vec<u8> {
-        self.document.to_compact()
-    }
-
-    pub(crate) fn from_stored(bytes: &[u8]) -> Result<Self> {
-        Document::from_compact(bytes).map(|document| Self { document })
     }
 
     /// The run that the cut was taken of.
@@ -141,11 +113,6 @@ impl Snapshot {
     pub fn attachments(&self) -> Vec<Attachment> {
         let members = self.contents().members.iter().flatten();
         members.map(|member| member.attachment().expect("validated")).collect()
-    }
-
-    /// Every field in which the two runs differ. Run names, labels and times are not compared.
-    pub fn diff(&self, other: &Self) -> Vec<Difference> {
-        diff::between(self.contents(), other.contents())
     }
 
     pub(crate) fn generator_count(&self) -> u64 {

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use super::Snapshot;
 use super::contents::{Contents, Generator, Key, State};
 use super::document::Document;
 use crate::base::error::{Result, ensure, error};
@@ -11,9 +12,11 @@ use crate::model::names::{check_key, check_name, check_node};
 use crate::model::{GeneratorKind, Reservation, check_device_counts, device_type};
 use crate::rng::DERIVATION_VERSION;
 
-pub fn check(document: &Document) -> Result<()> {
-    check_document(document)
-        .map_err(|cause| error!(InvalidSnapshot, "the snapshot is invalid: {cause}"))
+impl Snapshot {
+    pub(crate) fn validate(&self) -> Result<()> {
+        check_document(&self.document)
+            .map_err(|cause| error!(InvalidSnapshot, "the snapshot is invalid: {cause}"))
+    }
 }
 
 fn check_document(document: &Document) -> Result<()> {
