@@ -147,6 +147,27 @@ impl Part {
     }
 }
 
+/// Fills `out` from a source that makes its values in pairs, up to `batch` pairs at a time. `spare`
+/// holds the second of a pair that a read stopped within.
+pub(super) fn fill_from_pairs<T: Copy + Default>(
+    mut out: &mut [T],
+    spare: &mut Option<T>,
+    batch: usize,
+    mut source: impl FnMut(&mut [[T; 2]]),
+) {
+    if let Some(value) = spare.take_if(|_| !out.is_empty()) {
+        out[0] = value;
+        out = &mut out[1..];
+    }
+    let (pairs, odd) = out.as_chunks_mut();
+    pairs.chunks_mut(batch).for_each(&mut source);
+    if let [last] = odd {
+        let mut pair = [[T::default(); 2]];
+        source(&mut pair);
+        (*last, *spare) = (pair[0][0], Some(pair[0][1]));
+    }
+}
+
 impl fmt::Debug for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sample")

@@ -1,5 +1,6 @@
 //! Arrays from a Philox seed and offset.
 
+use super::array::fill_from_pairs;
 use super::{Distribution, Dtype, GpuModel, Part, Sample, Shape, launch};
 use crate::base::error::{Result, ensure};
 use crate::rng::Philox4x32;
@@ -101,39 +102,14 @@ impl Fill {
         let part = |start: u64| {
             let mut engine = Philox4x32::new(self.seed, subsequence, self.offset);
             engine.skip(start);
-            let mut stream = Stream { engine, distribution, spare: None };
-            Part::new(part_words.min(words - start), move |out| stream.read(out))
+            let mut spare = None;
+            Part::new(part_words.min(words - start), move |out| {
+                fill_from_pairs(out, &mut spare, BATCH_WORDS / 2, |pairs| {
+                    engine.fill(pairs.as_flattened_mut());
+                    distribution.convert(pairs);
+                });
+            })
         };
         (0..words).step_by(part_words as usize).map(part).collect()
-    }
-}
-
-struct Stream {
-    engine: Philox4x32,
-    distribution: Distribution,
-    /// Words are converted in pairs. This is the second of one that a read stopped within.
-    spare: Option<u32>,
-}
-
-impl Stream {
-    fn read(&mut self, mut out: &mut [u32]) {
-        if !out.is_empty()
-            && let Some(spare) = self.spare.take()
-        {
-            out[0] = spare;
-            out = &mut out[1..];
-        }
-        let (pairs, odd) = out.as_chunks_mut();
-        pairs.chunks_mut(BATCH_WORDS / 2).for_each(|batch| self.read_pairs(batch));
-        if let [last] = odd {
-            let mut pair = [[0; 2]];
-            self.read_pairs(&mut pair);
-            (*last, self.spare) = (pair[0][0], Some(pair[0][1]));
-        }
-    }
-
-    fn read_pairs(&mut self, pairs: &mut [[u32; 2]]) {
-        self.engine.fill(pairs.as_flattened_mut());
-        self.distribution.convert(pairs);
     }
 }

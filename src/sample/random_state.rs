@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use strum::{Display, EnumString, VariantArray};
 
+use super::array::fill_from_pairs;
 use super::{Sample, Shape};
 use crate::base::error::{Result, ensure, error};
 use crate::rng::Mt19937;
@@ -149,7 +150,8 @@ impl RandomState {
     ) {
         match function {
             Function::Normal => {
-                self.standard_normal(out);
+                let Self { engine, cached_normal } = self;
+                fill_from_pairs(out, cached_normal, BATCH_PAIRS, |it| polar_pairs(engine, it));
                 out.iter_mut().for_each(|value| *value = miu + sigma * *value);
             }
             Function::Logistic => out.fill_with(|| {
@@ -176,45 +178,6 @@ impl RandomState {
         }
     }
 
-    fn standard_normal(&mut self, mut out: &mut [f64]) {
-        if !out.is_empty()
-            && let Some(cached) = self.cached_normal.take()
-        {
-            out[0] = cached;
-            out = &mut out[1..];
-        }
-        let (pairs, odd) = out.as_chunks_mut();
-        pairs.chunks_mut(BATCH_PAIRS).for_each(|batch| self.polar_pairs(batch));
-        if let [last] = odd {
-            let mut pair = [[0.0; 2]];
-            self.polar_pairs(&mut pair);
-            (*last, self.cached_normal) = (pair[0][0], Some(pair[0][1]));
-        }
-    }
-
-    /// Marsaglia's polar method. The points are all found first, without a branch, since one in
-    /// five falls outside the circle and the CPU cannot guess which.
-    fn polar_pairs(&mut self, pairs: &mut [[f64; 2]]) {
-        let mut words = [[0; 4]; BATCH_PAIRS];
-        let mut found = 0;
-        while found < pairs.len() {
-            // No more candidates than are still needed, so the engine ends where NumPy's does.
-            let candidates = &mut words[..pairs.len() - found];
-            self.engine.fill(candidates.as_flattened_mut());
-            for &mut [a, b, c, d] in candidates {
-                let (x, y) = (2.0 * unit(a, b) - 1.0, 2.0 * unit(c, d) - 1.0);
-                let square = x * x + y * y;
-                pairs[found] = [y, x];
-                found += usize::from((0.0 < square) & (square < 1.0));
-            }
-        }
-        for [y, x] in pairs {
-            let square = *x * *x + *y * *y;
-            let scale = (-2.0 * square.ln() / square).sqrt();
-            (*y, *x) = (scale * *y, scale * *x);
-        }
-    }
-
     fn next_u64(&mut self) -> u64 {
         u64::from(self.engine.next_u32()) << 32 | u64::from(self.engine.next_u32())
     }
@@ -234,6 +197,29 @@ impl RandomState {
                 return unit;
             }
         }
+    }
+}
+
+/// Marsaglia's polar method. The points are all found first, without a branch, since one in
+/// five falls outside the circle and the CPU cannot guess which.
+fn polar_pairs(engine: &mut Mt19937, pairs: &mut [[f64; 2]]) {
+    let mut words = [[0; 4]; BATCH_PAIRS];
+    let mut found = 0;
+    while found < pairs.len() {
+        // No more candidates than are still needed, so the engine ends where NumPy's does.
+        let candidates = &mut words[..pairs.len() - found];
+        engine.fill(candidates.as_flattened_mut());
+        for &mut [a, b, c, d] in candidates {
+            let (x, y) = (2.0 * unit(a, b) - 1.0, 2.0 * unit(c, d) - 1.0);
+            let square = x * x + y * y;
+            pairs[found] = [y, x];
+            found += usize::from((0.0 < square) & (square < 1.0));
+        }
+    }
+    for [y, x] in pairs {
+        let square = *x * *x + *y * *y;
+        let scale = (-2.0 * square.ln() / square).sqrt();
+        (*y, *x) = (scale * *y, scale * *x);
     }
 }
 
