@@ -69,12 +69,8 @@ impl Membership {
         Ok(match self.state().peers.entry(server.lease) {
             Entry::Occupied(known) => known.get().0.clone(),
             Entry::Vacant(place) => {
-                let peer = Peer::new(
-                    server.lease,
-                    &server.address,
-                    self.peer_tls.as_ref(),
-                    self.metrics.forwarded.clone(),
-                );
+                let (tls, forwarded) = (self.peer_tls.as_ref(), self.metrics.forwarded.clone());
+                let peer = Peer::new(server.lease, &server.address, tls, forwarded);
                 let peer = peer.map_err(|cause| {
                     error!(Unavailable, "cannot reach the run's owner: {cause}")
                 })?;

@@ -11,8 +11,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dashmap::DashMap;
 use membership::Membership;
-use places::Places;
 use tokio::time::{sleep, timeout};
 
 use super::committer::Lane;
@@ -30,10 +30,11 @@ use crate::{files, wire};
 const LAST_COMMITS: Duration = Duration::from_millis(300);
 const JOIN_PAUSE: Duration = Duration::from_secs(1);
 
+#[derive(Clone)]
 struct Cluster {
     registry: Arc<Registry>,
     membership: Arc<Membership>,
-    places: Arc<Places>,
+    runs: Arc<DashMap<String, places::Entry>>,
     metrics: Arc<Metrics>,
     compacts: bool,
 }
@@ -56,9 +57,8 @@ pub async fn join(
         };
         match attempt.await {
             Ok((membership, registry)) => {
-                let places = Places::new(registry.clone(), membership.clone(), metrics.clone());
-                let compacts = !settings.etcd.no_compaction;
-                let cluster = Cluster { registry, membership, places, metrics, compacts };
+                let (runs, compacts) = (Arc::default(), !settings.etcd.no_compaction);
+                let cluster = Cluster { registry, membership, runs, metrics, compacts };
                 cluster.warn_of_missing_rights().await;
                 return Ok(Arc::new(cluster));
             }
@@ -99,10 +99,8 @@ fn etcd(settings: &EtcdSettings) -> Result<Etcd> {
     }
     let login = match (user.clone(), password_file) {
         (Some(user), Some(file)) => {
-            let password = files::read_text(file, "the etcd password file")?
-                .trim_end_matches(['\r', '\n'])
-                .to_owned();
-            Some(Login { user, password })
+            let text = files::read_text(file, "the etcd password file")?;
+            Some(Login { user, password: text.trim_end_matches(['\r', '\n']).to_owned() })
         }
         (None, None) => None,
         _ => {
@@ -118,7 +116,7 @@ fn etcd(settings: &EtcdSettings) -> Result<Etcd> {
 #[tonic::async_trait]
 impl Hosts for Cluster {
     async fn locate(&self, run: &str) -> Result<Place> {
-        self.places.locate(run).await
+        self.place_of(run).await
     }
 
     fn lease(&self) -> Option<i64> {
@@ -127,7 +125,7 @@ impl Hosts for Cluster {
 
     async fn view(&self, run: &str) -> Result<View> {
         self.membership.standing()?;
-        match self.places.owned(run) {
+        match self.owned(run) {
             Some(committer) => committer.view(Lane::of(run)).await,
             None => self.registry.fetch(run).await,
         }
@@ -149,7 +147,7 @@ impl Hosts for Cluster {
     async fn watch(&self, health: &Health) -> Error {
         let (never, ..) = tokio::join!(
             self.membership.keep_up(health),
-            self.places.release_idle_runs(),
+            self.release_idle_runs(),
             self.look_after_etcd(),
             self.collect_remains(),
         );
@@ -158,7 +156,7 @@ impl Hosts for Cluster {
 
     async fn hand_over(&self) {
         let lease = self.membership.retire();
-        _ = timeout(LAST_COMMITS, self.places.release_all()).await;
+        _ = timeout(LAST_COMMITS, self.release_all()).await;
         if let Err(cause) = self.registry.revoke(lease).await {
             tracing::warn!(%cause, "this server's runs stay with it until its lease ends");
         }

@@ -3,17 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dashmap::DashMap;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::membership::Membership;
-use crate::bank::store::etcd::{Claim, Registry, RunStore};
+use super::Cluster;
+use crate::bank::store::etcd::{Claim, RunStore};
 use crate::base::error::{Result, error};
 use crate::base::limits::RUNS;
 use crate::server::committer::Committer;
 use crate::server::hosts::Place;
-use crate::server::metrics::Metrics;
 use crate::server::peer::Peer;
 
 /// How long another server is taken to own a run before etcd is asked again.
@@ -27,31 +25,16 @@ const IDLE: Duration = Duration::from_secs(360);
 const IDLE_WHEN_CROWDED: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-pub struct Places {
-    registry: Arc<Registry>,
-    membership: Arc<Membership>,
-    metrics: Arc<Metrics>,
-    runs: DashMap<String, Entry>,
-}
-
 /// Locked while etcd is being asked, so that one question serves every call that is waiting.
-type Entry = Arc<tokio::sync::Mutex<Option<Known>>>;
+pub type Entry = Arc<tokio::sync::Mutex<Option<Known>>>;
 
-enum Known {
+pub enum Known {
     Own { committer: Committer, lease: i64, last_used: Instant },
     Other { peer: Arc<Peer>, failures: u64, learned: Instant },
 }
 
-impl Places {
-    pub fn new(
-        registry: Arc<Registry>,
-        membership: Arc<Membership>,
-        metrics: Arc<Metrics>,
-    ) -> Arc<Self> {
-        Arc::new(Self { registry, membership, metrics, runs: DashMap::new() })
-    }
-
-    pub async fn locate(self: &Arc<Self>, run: &str) -> Result<Place> {
+impl Cluster {
+    pub(super) async fn place_of(&self, run: &str) -> Result<Place> {
         self.membership.standing()?;
         let entry = self.runs.entry(run.to_owned()).or_default().clone();
         let mut known = entry.lock_owned().await;
@@ -59,26 +42,23 @@ impl Places {
         if let Some(place) = known.as_mut().and_then(|it| it.place(me.lease)) {
             return Ok(place);
         }
-        let (places, run) = (self.clone(), run.to_owned());
+        let (cluster, run) = (self.clone(), run.to_owned());
         // In a task of its own, since loading a large run may outlast the caller's patience.
         let finding = tokio::spawn(async move {
             if let Some(Known::Own { committer, .. }) = known.take() {
                 committer.fail(error!(Unavailable, "this server's lease has ended"));
             }
             let started = Instant::now();
-            let (found, place) = match places.registry.claim(&run, &me).await? {
+            let (found, place) = match cluster.registry.claim(&run, &me).await? {
                 Claim::Won(store) => {
                     tracing::info!(run, took = ?started.elapsed(), "owning");
-                    let committer = places.serve(run, *store);
-                    let own = Known::Own {
-                        committer: committer.clone(),
-                        lease: me.lease,
-                        last_used: Instant::now(),
-                    };
-                    (own, Place::Here(committer))
+                    let committer = cluster.serve(run, *store);
+                    let (lease, last_used) = (me.lease, Instant::now());
+                    let place = Place::Here(committer.clone());
+                    (Known::Own { committer, lease, last_used }, place)
                 }
                 Claim::OwnedBy(server, alive_at) => {
-                    let peer = places.membership.peer(&server, alive_at)?;
+                    let peer = cluster.membership.peer(&server, alive_at)?;
                     let (failures, learned) = (peer.failures(), Instant::now());
                     (Known::Other { peer: peer.clone(), failures, learned }, Place::At(peer))
                 }
@@ -90,7 +70,7 @@ impl Places {
     }
 
     /// Without asking etcd, or giving the run an owner.
-    pub fn owned(&self, run: &str) -> Option<Committer> {
+    pub(super) fn owned(&self, run: &str) -> Option<Committer> {
         let entry = self.runs.get(run)?.clone();
         match entry.try_lock().ok()?.as_mut()?.place(self.membership.lease())? {
             Place::Here(committer) => Some(committer),
@@ -98,7 +78,7 @@ impl Places {
         }
     }
 
-    pub async fn release_idle_runs(&self) {
+    pub(super) async fn release_idle_runs(&self) {
         loop {
             sleep(LOOK_EVERY).await;
             let lease = self.membership.lease();
@@ -122,7 +102,7 @@ impl Places {
         }
     }
 
-    pub async fn release_all(&self) {
+    pub(super) async fn release_all(&self) {
         let entries: Vec<_> = self.runs.iter().map(|it| it.value().clone()).collect();
         let release = async |entry: Entry| {
             if let Some(Known::Own { committer, .. }) = entry.lock().await.take() {

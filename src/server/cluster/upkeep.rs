@@ -55,7 +55,7 @@ impl Cluster {
     pub(super) async fn collect_remains(&self) {
         loop {
             for run in self.registry.remains().await.unwrap_or_default() {
-                _ = self.places.locate(&run).await;
+                _ = self.place_of(&run).await;
             }
             sleep(COLLECT_EVERY).await;
         }
