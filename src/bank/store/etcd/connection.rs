@@ -4,13 +4,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use etcd_client::{Client, ConnectOptions, Txn, TxnResponse};
+use etcd_client::{Client, ConnectOptions, Txn, TxnOp, TxnResponse};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 use tonic::transport::ClientTlsConfig;
 
-use crate::base::error::{Error, Result, error};
+use crate::base::error::{Result, error};
 use crate::wire::root_cause;
 
 /// Outlasts an election.
@@ -57,6 +57,11 @@ impl Etcd {
         let reply = self.request(patience, send).await?;
         self.revision.fetch_max(revision_of(&reply), Relaxed);
         Ok(reply)
+    }
+
+    /// A transaction of nothing but lookups.
+    pub async fn read(&self, lookups: impl Into<Vec<TxnOp>>) -> Result<TxnResponse> {
+        self.transact(Txn::new().and_then(lookups), PATIENCE).await
     }
 
     /// Repeats `send` until it is answered. The error is `Unavailable` if etcd may yet answer, and
@@ -140,28 +145,24 @@ pub fn revision_of(reply: &TxnResponse) -> i64 {
 
 /// Says what went wrong if trying again could help, and otherwise fails.
 fn classify(cause: etcd_client::Error) -> Result<String> {
-    let refused =
-        |cause: &dyn std::fmt::Display| -> Error { error!(Storage, "etcd refused: {cause}") };
-    match cause {
-        etcd_client::Error::GRpcStatus(status) => match status.code() {
-            // etcd has no code of its own for a login that its last change of users outdated.
-            _ if status.message().contains("revision of auth store is old") => {
-                Ok(root_cause(&status))
-            }
-            Code::ResourceExhausted if status.message().contains("too many requests") => {
-                Ok(root_cause(&status))
-            }
-            Code::ResourceExhausted => {
-                Err(error!(Unavailable, "etcd is full: {}", status.message()))
-            }
-            Code::InvalidArgument
-            | Code::PermissionDenied
-            | Code::FailedPrecondition
-            | Code::NotFound
-            | Code::OutOfRange => Err(refused(&status.message())),
-            _ => Ok(root_cause(&status)),
-        },
-        etcd_client::Error::LeaseKeepAliveError(cause) => Err(refused(&cause)),
-        other => Ok(other.to_string()),
+    let refused = |cause: &str| Err(error!(Storage, "etcd refused: {cause}"));
+    let status = match cause {
+        etcd_client::Error::GRpcStatus(status) => status,
+        etcd_client::Error::LeaseKeepAliveError(cause) => return refused(&cause),
+        other => return Ok(other.to_string()),
+    };
+    let message = status.message();
+    match status.code() {
+        // etcd has no code of its own for a login that its last change of users outdated.
+        _ if message.contains("revision of auth store is old") => Ok(root_cause(&status)),
+        Code::ResourceExhausted if !message.contains("too many requests") => {
+            Err(error!(Unavailable, "etcd is full: {message}"))
+        }
+        Code::InvalidArgument
+        | Code::PermissionDenied
+        | Code::FailedPrecondition
+        | Code::NotFound
+        | Code::OutOfRange => refused(message),
+        _ => Ok(root_cause(&status)),
     }
 }

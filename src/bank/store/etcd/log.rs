@@ -8,7 +8,7 @@ use etcd_client::{GetOptions, GetResponse, KeyValue, Txn, TxnOp, TxnOpResponse, 
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::connection::{Etcd, PATIENCE, revision_of};
+use super::connection::{Etcd, revision_of};
 use super::keys::RunKeys;
 use crate::bank::machine::Changes;
 use crate::bank::store::payload::Payload;
@@ -75,7 +75,7 @@ pub async fn load(etcd: &Etcd, keys: &RunKeys, is_owner: bool) -> Result<Loaded>
         TxnOp::get(keys.catalog.as_str(), None),
         TxnOp::get(keys.commit(2), Some(one_key)),
     ];
-    let reply = etcd.transact(Txn::new().and_then(lookups), PATIENCE).await?;
+    let reply = etcd.read(lookups).await?;
     let [head, catalog, later_commits] = found(&reply);
     let Some(stored) = head.first().map(KeyValue::value) else {
         return (catalog.is_empty() && later_commits.is_empty())
@@ -124,9 +124,8 @@ impl Replay<'_> {
         }
         let is_sound = xxh3_64_with_seed(&self.payload, self.sequence) == part.checksum;
         let payload = Payload::decode(&self.payload[..]).ok().filter(|_| is_sound);
-        for (key, change) in
-            payload.ok_or_else(|| self.damaged("fails its checksum"))?.into_changes()
-        {
+        let payload = payload.ok_or_else(|| self.damaged("fails its checksum"))?;
+        for (key, change) in payload.into_changes() {
             match change {
                 Some(value) => self.loaded.records.insert(key, value),
                 None => self.loaded.records.remove(&key),

@@ -101,8 +101,7 @@ impl Registry {
         let keys = self.keys.run(run);
         for _ in 0..CLAIM_ROUNDS {
             let asked = [TxnOp::get(keys.owner.as_str(), None), all_under(self.keys.servers())];
-            let reply =
-                self.etcd.transact(Txn::new().and_then(asked), PATIENCE).await.map_err(passing)?;
+            let reply = self.etcd.read(asked).await.map_err(passing)?;
             let [owner, servers] = found(&reply);
             let (owner, last_written) = match owner.first() {
                 Some(owner) if owner.lease() != me.lease => {
@@ -133,8 +132,7 @@ impl Registry {
     }
 
     pub async fn catalog(&self) -> Result<View> {
-        let txn = Txn::new().and_then([all_under(self.keys.catalog())]);
-        let [entries] = found(&self.etcd.transact(txn, PATIENCE).await?);
+        let [entries] = found(&self.etcd.read([all_under(self.keys.catalog())]).await?);
         let mut records = BTreeMap::<Bytes, Bytes>::new();
         for entry in entries {
             let key = String::from_utf8_lossy(entry.key());
@@ -170,17 +168,13 @@ impl Registry {
         let prefixes = [self.keys.heads(), self.keys.catalog()];
         let keys_only = GetOptions::new().with_prefix().with_keys_only();
         let asked = prefixes.each_ref().map(|it| TxnOp::get(it.as_str(), Some(keys_only.clone())));
-        let [heads, listed] =
-            found(&self.etcd.transact(Txn::new().and_then(asked), PATIENCE).await?);
+        let [heads, listed] = found(&self.etcd.read(asked).await?);
         let name = |entry: &KeyValue, prefix: &str| {
             String::from_utf8_lossy(&entry.key()[prefix.len()..]).into_owned()
         };
         let listed: HashSet<_> = listed.iter().map(|it| name(it, &prefixes[1])).collect();
-        Ok(heads
-            .iter()
-            .map(|it| name(it, &prefixes[0]))
-            .filter(|it| !listed.contains(it))
-            .collect())
+        let logged = heads.iter().map(|it| name(it, &prefixes[0]));
+        Ok(logged.filter(|it| !listed.contains(it)).collect())
     }
 
     /// No transaction can hold a count, so runs that are claimed before others are created may pass

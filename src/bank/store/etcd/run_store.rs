@@ -46,8 +46,7 @@ impl RunStore {
         let loaded = log::load(&etcd, &keys, true).await;
         if loaded.is_err() {
             // What a later owner has swept away is no damage.
-            let lookup = Txn::new().and_then([TxnOp::get(keys.owner.as_str(), None)]);
-            let [owner] = found(&etcd.transact(lookup, PATIENCE).await?);
+            let [owner] = found(&etcd.read([TxnOp::get(keys.owner.as_str(), None)]).await?);
             let is_owner = owner.first().is_some_and(|it| it.mod_revision() == epoch);
             ensure!(is_owner, Unavailable, "run {:?} has a new owner", keys.run);
         }
@@ -102,13 +101,10 @@ impl RunStore {
             return Ok(None);
         }
         self.catalog = entry;
+        let key = self.keys.catalog.as_str();
         Ok(Some(match self.catalog.is_empty() {
-            true => TxnOp::delete(self.keys.catalog.as_str(), None),
-            false => TxnOp::put(
-                self.keys.catalog.as_str(),
-                Payload::new(&self.catalog).encode_to_vec(),
-                None,
-            ),
+            true => TxnOp::delete(key, None),
+            false => TxnOp::put(key, Payload::new(&self.catalog).encode_to_vec(), None),
         }))
     }
 }

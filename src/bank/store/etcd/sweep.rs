@@ -66,11 +66,8 @@ impl Sweeper {
     ) -> Option<u64> {
         if self.current.is_none() && self.is_due() {
             self.most_record_bytes = self.record_bytes;
-            self.current = Some(Sweep {
-                first_sequence: sequence,
-                older_weight: self.log_weight,
-                last_key: None,
-            });
+            let older_weight = self.log_weight;
+            self.current = Some(Sweep { first_sequence: sequence, older_weight, last_key: None });
         }
         let sweep = self.current.as_mut()?;
         // As fast as the log grows, so that large commits cannot outrun it.
