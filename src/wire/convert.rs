@@ -200,27 +200,17 @@ impl TryFrom<pb::RunInfo> for RunInfo {
     type Error = Error;
 
     fn try_from(info: pb::RunInfo) -> Result<Self> {
-        Ok(Self {
-            name: info.name,
-            incarnation: info.incarnation,
-            created_at: system_time(info.created_at)?,
-            root_seed: info.root_seed,
-            generator_count: info.generator_count,
-            snapshot_count: info.snapshot_count,
-        })
+        let pb::RunInfo { incarnation, root_seed, generator_count, snapshot_count, .. } = info;
+        let (name, created_at) = (info.name, system_time(info.created_at)?);
+        Ok(Self { name, incarnation, created_at, root_seed, generator_count, snapshot_count })
     }
 }
 
 impl From<RunInfo> for pb::RunInfo {
     fn from(info: RunInfo) -> Self {
-        Self {
-            name: info.name,
-            incarnation: info.incarnation,
-            created_at: Some(info.created_at.into()),
-            root_seed: info.root_seed,
-            generator_count: info.generator_count,
-            snapshot_count: info.snapshot_count,
-        }
+        let RunInfo { incarnation, root_seed, generator_count, snapshot_count, .. } = info;
+        let (name, created_at) = (info.name, Some(info.created_at.into()));
+        Self { name, incarnation, created_at, root_seed, generator_count, snapshot_count }
     }
 }
 
@@ -229,27 +219,16 @@ impl TryFrom<pb::SnapshotInfo> for SnapshotInfo {
 
     fn try_from(info: pb::SnapshotInfo) -> Result<Self> {
         let pb::SnapshotInfo { label, created_at, generator_count, key_count, member_count } = info;
-        Ok(Self {
-            label,
-            created_at: system_time(created_at)?,
-            generator_count,
-            key_count,
-            member_count,
-        })
+        let created_at = system_time(created_at)?;
+        Ok(Self { label, created_at, generator_count, key_count, member_count })
     }
 }
 
 impl From<SnapshotInfo> for pb::SnapshotInfo {
-    fn from(
-        SnapshotInfo { label, created_at, generator_count, key_count, member_count }: SnapshotInfo,
-    ) -> Self {
-        Self {
-            label,
-            created_at: Some(created_at.into()),
-            generator_count,
-            key_count,
-            member_count,
-        }
+    fn from(info: SnapshotInfo) -> Self {
+        let SnapshotInfo { label, created_at, generator_count, key_count, member_count } = info;
+        let created_at = Some(created_at.into());
+        Self { label, created_at, generator_count, key_count, member_count }
     }
 }
 

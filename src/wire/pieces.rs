@@ -56,11 +56,9 @@ pub async fn join_upload<U: Upload + Request>(
     while let Some(mut message) = messages.message().await? {
         if file.len() + message.data().len() > SNAPSHOT_FILE_BYTES {
             let limit = SNAPSHOT_FILE_BYTES;
-            return Err(error!(
-                LimitExceeded,
-                "the snapshot file is over the limit of {limit} bytes"
-            )
-            .into());
+            let cause =
+                error!(LimitExceeded, "the snapshot file is over the limit of {limit} bytes");
+            return Err(cause.into());
         }
         file.extend_from_slice(message.data());
     }

@@ -56,12 +56,8 @@ pub fn last_cause(error: &(dyn StdError + 'static)) -> String {
 
 impl From<Error> for pb::Refusal {
     fn from(error: Error) -> Self {
-        let kind = error.kind();
-        Self {
-            code: code(kind).into(),
-            reason: kind.reason().to_owned(),
-            message: error.to_string(),
-        }
+        let (kind, message) = (error.kind(), error.to_string());
+        Self { code: code(kind).into(), reason: kind.reason().to_owned(), message }
     }
 }
 

@@ -40,6 +40,7 @@ pub enum CheckpointName {
     Fresh { root_seed: Option<u64> },
 }
 
+#[derive(Default)]
 pub struct Resumption {
     pub root_seed: u64,
     pub label: Option<String>,
@@ -150,14 +151,7 @@ impl RunTransaction<'_, '_> {
         // A diff would take the old history's records for the new one's.
         self.clear_audit()?;
         let attachments = vec![Attachment::default(); members];
-        Ok(Resumption {
-            root_seed,
-            label: None,
-            saved_members: 0,
-            attachments,
-            undo_label,
-            partly_shared: Vec::new(),
-        })
+        Ok(Resumption { root_seed, attachments, undo_label, ..Resumption::default() })
     }
 
     /// Applies a call for which the members met in `incarnation`, unless their tokens show that it
@@ -265,13 +259,13 @@ fn check_registered_across_resize(saved: &[Attachment], claims: &[Claim]) -> Res
     }
     let had_it = |old: &Attachment, name| old.states.get(name).is_some_and(|it| it.registered);
     let mut common = known.into_iter().filter(|&name| saved.iter().all(|old| had_it(old, name)));
-    match common.find(|&name| claims.iter().all(|it| !it.registered.contains(name))) {
-        Some(name) => Err(error!(
+    if let Some(name) = common.find(|&name| claims.iter().all(|it| !it.registered.contains(name))) {
+        return Err(error!(
             CheckpointMismatch,
             "the checkpoint has {name:?}, which no member has registered"
-        )),
-        None => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 /// An attachment for each claim, with names and environments. A state's data belongs to nobody now,

@@ -99,11 +99,9 @@ impl RunTransaction<'_, '_> {
         let nodes = set.node().map_or_else(|| self.row.clone(), |label| self.row.text(label));
         for (mut rest, node) in self.txn.scan::<Node>(&nodes)? {
             let label = set.node().map_or_else(|| rest.text(), |label| Ok(label.to_owned()))?;
-            for (device_type, &count) in &node.device_counts {
-                if set.has_type(device_type) {
-                    for index in 0..count {
-                        members.insert(Device::new(device_type, index.into())?.on_node(&label)?);
-                    }
+            for (device_type, &count) in node.device_counts.iter().filter(|it| set.has_type(it.0)) {
+                for index in 0..count {
+                    members.insert(Device::new(device_type, index.into())?.on_node(&label)?);
                 }
             }
         }

@@ -255,11 +255,6 @@ pub(super) fn check_label(label: &str) -> Result<()> {
 
 fn summarize(label: String, record: &Label) -> SnapshotInfo {
     let Label { created_at_ms, generator_count, key_count, member_count, .. } = *record;
-    SnapshotInfo {
-        label,
-        created_at: system_time(created_at_ms),
-        generator_count,
-        key_count,
-        member_count,
-    }
+    let created_at = system_time(created_at_ms);
+    SnapshotInfo { label, created_at, generator_count, key_count, member_count }
 }

@@ -10,14 +10,9 @@ use crate::rng::Mt19937_64;
 
 impl RunTransaction<'_, '_> {
     pub fn get_state(&mut self, id: &GeneratorId) -> Result<GeneratorState> {
-        let (row, counter) = self.counter(id)?;
+        let (row, Counter { seed, offset, .. }) = self.counter(id)?;
         let engine = self.moved_engine(&row)?;
-        Ok(GeneratorState::from_parts(
-            id.kind.device_number(),
-            counter.seed,
-            counter.offset,
-            engine,
-        ))
+        Ok(GeneratorState::from_parts(id.kind.device_number(), seed, offset, engine))
     }
 
     pub fn set_state(&mut self, id: &GeneratorId, state: &GeneratorState) -> Result<()> {
@@ -85,10 +80,8 @@ impl RunTransaction<'_, '_> {
 
     /// Writes a state at an index that has no keys.
     pub(super) fn write_state(&mut self, row: &RowKey, state: &GeneratorState) {
-        self.txn.put(
-            row,
-            &Counter { seed: state.seed(), offset: state.offset(), ..Counter::default() },
-        );
+        let (seed, offset) = (state.seed(), state.offset());
+        self.txn.put(row, &Counter { seed, offset, ..Counter::default() });
         self.write_engine(row, state.moved_engine());
     }
 

@@ -22,17 +22,8 @@ impl CheckpointService for Service {
         request: Request<pb::CheckpointRequest>,
     ) -> Answer<pb::CheckpointResponse> {
         let (call, request) = self.calls.accept(request);
-        let pb::CheckpointRequest {
-            run,
-            incarnation,
-            arrival,
-            label,
-            attachment,
-            distinct,
-            keep,
-            replace,
-        } = request;
-        let caller = Caller::new(call, &run, incarnation, arrival)?;
+        let caller = Caller::new(call, &request.run, request.incarnation, request.arrival)?;
+        let pb::CheckpointRequest { label, attachment, distinct, keep, replace, .. } = request;
         let attachment = attachment.unwrap_or_default().try_into()?;
         let contribution = Contribution { attachment, distinct, keep, replace };
         let checkpoint = Checkpoint { label, replace, quota: self.snapshot_quota };
@@ -113,9 +104,8 @@ impl Collective for Checkpoint {
             for &member in members.iter().filter(|&&member| member != 0) {
                 let other = if member == members[0] { members[1] } else { members[0] };
                 let pair = vec![member.min(other), member.max(other)];
-                replies[member as usize]
-                    .shared
-                    .push(pb::SharedState { name: name.clone(), members: pair });
+                let shared = pb::SharedState { name: name.clone(), members: pair };
+                replies[member as usize].shared.push(shared);
             }
             replies[0].shared.push(pb::SharedState { name, members });
         }

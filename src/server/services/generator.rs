@@ -3,7 +3,7 @@
 use tonic::{Request, Response, Streaming};
 
 use super::{Service, reservations};
-use crate::bank::machine::{PageRequest, RunTransaction};
+use crate::bank::machine::{Page, PageRequest, RunTransaction};
 use crate::model::GeneratorId;
 use crate::server::calls::Answer;
 use crate::server::committer::Pace;
@@ -41,16 +41,10 @@ impl GeneratorService for Service {
         request: Request<ListGeneratorsRequest>,
     ) -> Answer<ListGeneratorsResponse> {
         let command = |run: &mut RunTransaction, request: ListGeneratorsRequest| {
-            let page = run.list_generators(&PageRequest {
-                size: request.page_size,
-                token: request.page_token,
-            })?;
-            let generators = page.items.into_iter().map(Into::into).collect();
-            Ok(ListGeneratorsResponse {
-                generators,
-                next_page_token: page.next_token,
-                ..Default::default()
-            })
+            let (size, token) = (request.page_size, request.page_token);
+            let Page { items, next_token } = run.list_generators(&PageRequest { size, token })?;
+            let generators = items.into_iter().map(Into::into).collect();
+            Ok(ListGeneratorsResponse { generators, next_page_token: next_token, incarnation: 0 })
         };
         // A page is short, and `top` asks for one of every run.
         let (call, request) = self.calls.accept(request);

@@ -12,10 +12,8 @@ use crate::wire::pb::*;
 impl RunService for Service {
     async fn join_run(&self, request: Request<JoinRunRequest>) -> Answer<JoinRunResponse> {
         let command = |run: &mut RunTransaction, request: JoinRunRequest| {
-            Ok(JoinRunResponse {
-                root_seed: Some(run.join(request.root_seed)?),
-                ..Default::default()
-            })
+            let root_seed = Some(run.join(request.root_seed)?);
+            Ok(JoinRunResponse { root_seed, ..Default::default() })
         };
         self.calls.unary(request, command).await
     }

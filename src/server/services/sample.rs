@@ -89,18 +89,13 @@ async fn move_engine(
     Randint::check_hosted(count)?;
     loop {
         // If this fails, the command will too, unless it is a retry whose outcome is remembered.
-        let precomputed = if count > QUICK_SKIP {
-            precompute_skip(call, request.clone()).await.ok()
-        } else {
-            None
+        let precomputed = match count > QUICK_SKIP {
+            true => precompute_skip(call, request.clone()).await.ok(),
+            false => None,
         };
         let was_precomputed = precomputed.is_some();
-        match call
-            .command(Pace::Slow, request.clone(), |run: &mut RunTransaction, it| {
-                skip(run, it, precomputed)
-            })
-            .await
-        {
+        let command = |run: &mut RunTransaction, request| skip(run, request, precomputed);
+        match call.command(Pace::Slow, request.clone(), command).await {
             Err(cause) if was_precomputed && cause.kind() == ErrorKind::Overloaded => {}
             outcome => return outcome,
         }

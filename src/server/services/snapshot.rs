@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Service;
 use super::download::{Download, download};
-use crate::bank::machine::{PageRequest, RunTransaction};
+use crate::bank::machine::{Page, PageRequest, RunTransaction};
 use crate::base::blocking;
 use crate::base::error::{Result, ensure};
 use crate::model::snapshot::Snapshot;
@@ -42,16 +42,10 @@ impl SnapshotService for Service {
         request: Request<ListSnapshotsRequest>,
     ) -> Answer<ListSnapshotsResponse> {
         let command = |run: &mut RunTransaction, request: ListSnapshotsRequest| {
-            let page = run.list_snapshots(&PageRequest {
-                size: request.page_size,
-                token: request.page_token,
-            })?;
-            let snapshots = page.items.into_iter().map(Into::into).collect();
-            Ok(ListSnapshotsResponse {
-                snapshots,
-                next_page_token: page.next_token,
-                ..Default::default()
-            })
+            let (size, token) = (request.page_size, request.page_token);
+            let Page { items, next_token } = run.list_snapshots(&PageRequest { size, token })?;
+            let snapshots = items.into_iter().map(Into::into).collect();
+            Ok(ListSnapshotsResponse { snapshots, next_page_token: next_token, incarnation: 0 })
         };
         self.calls.unary(request, command).await
     }
@@ -135,11 +129,8 @@ async fn export(call: &Call, request: ExportSnapshotRequest) -> Result<(Vec<u8>,
         let snapshot = match label.as_str() {
             "" => {
                 // A root seed that was drawn here would be in the file, and not in the run.
-                ensure!(
-                    run.info()?.root_seed.is_some(),
-                    Unavailable,
-                    "the run has just been recreated"
-                );
+                let has_root_seed = run.info()?.root_seed.is_some();
+                ensure!(has_root_seed, Unavailable, "the run has just been recreated");
                 run.cut(None, Vec::new())?
             }
             label => run.load_snapshot(label)?,
