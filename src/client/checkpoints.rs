@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tonic::Status;
 
-use super::Run;
 use super::caller::unary;
 use super::server_channel::ServerChannel;
+use super::{Restored, Run};
 use crate::base::error::{Result, ensure};
 use crate::base::limits::COLLECTIVE_WAIT;
 use crate::base::{blocking, entropy};
@@ -182,14 +182,14 @@ impl Run {
         let send =
             |server, request| upload(server, pb::ResumeRequest { arrival: arrival(), ..request });
         let reply = self.caller.call_waiting(request, wait, send).await?;
-        let unless_empty = |text: String| Some(text).filter(|it| !it.is_empty());
+        let Restored { run, undo_label } = self.restored(reply.incarnation, reply.undo_label);
         Ok(Resumed {
-            run: Self::new(self.caller.connection.clone(), self.name(), reply.incarnation),
+            run,
             root_seed: reply.root_seed,
-            label: unless_empty(reply.label),
+            label: Some(reply.label).filter(|label| !label.is_empty()),
             saved_members: reply.saved_members,
             attachment: reply.attachment.unwrap_or_default().try_into()?,
-            undo_label: unless_empty(reply.undo_label),
+            undo_label,
             partly_shared: reply.partly_shared,
         })
     }
@@ -213,8 +213,6 @@ async fn upload(
     server: Arc<ServerChannel>,
     request: pb::ResumeRequest,
 ) -> Result<pb::ResumeResponse, Status> {
-    Ok(CheckpointServiceClient::new(server.channel())
-        .resume(server.request(split_upload(request)))
-        .await?
-        .into_inner())
+    let mut client = CheckpointServiceClient::new(server.channel());
+    Ok(client.resume(server.request(split_upload(request))).await?.into_inner())
 }

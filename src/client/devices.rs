@@ -17,11 +17,8 @@ impl Run {
             let repeated = device_counts.insert(device_type.to_owned(), count).is_some();
             ensure!(!repeated, InvalidArgument, "the device type {device_type:?} is given twice");
         }
-        let request = pb::DeclareDevicesRequest {
-            node: node.to_owned(),
-            device_counts,
-            ..Default::default()
-        };
+        let node = node.to_owned();
+        let request = pb::DeclareDevicesRequest { node, device_counts, ..Default::default() };
         self.caller.call(request).await.map(drop)
     }
 
@@ -86,15 +83,11 @@ impl Run {
                 pb::ManualSeedAllRequest { devices, seed, distinct, ..Default::default() };
             (seed, self.caller.call(request).await?.reseeded)
         } else {
-            let reply = self
-                .caller
-                .call(pb::SeedAllRequest { devices, distinct, ..Default::default() })
-                .await?;
+            let request = pb::SeedAllRequest { devices, distinct, ..Default::default() };
+            let reply = self.caller.call(request).await?;
             (reply.seed, reply.reseeded)
         };
-        Ok(Reseeded {
-            seed: required(seed, "seed")?,
-            generator_count: required(reseeded, "count")?,
-        })
+        let (seed, generator_count) = (required(seed, "seed")?, required(reseeded, "count")?);
+        Ok(Reseeded { seed, generator_count })
     }
 }

@@ -58,11 +58,8 @@ impl Lanes {
     pub async fn acquire(&self) -> Lane<'_> {
         let permit = self.permits.acquire().await.expect("the semaphore is never closed");
         let number = self.free.lock().expect("no holder panics").pop();
-        Lane {
-            number: number.expect("there is a lane for each permit"),
-            lanes: self,
-            _permit: permit,
-        }
+        let number = number.expect("there is a lane for each permit");
+        Lane { number, lanes: self, _permit: permit }
     }
 }
 

@@ -123,14 +123,12 @@ impl Run {
         let Restore { source, renames } = what.into();
         let mut rename_nodes = BTreeMap::new();
         for (old, new) in renames {
-            ensure!(
-                !rename_nodes.contains_key(&old),
-                InvalidArgument,
-                "node {old:?} is renamed twice"
-            );
-            rename_nodes.insert(old, new);
+            let repeated = rename_nodes.insert(old.clone(), new).is_some();
+            ensure!(!repeated, InvalidArgument, "node {old:?} is renamed twice");
         }
-        let (incarnation, undo_label) = match source {
+        let data = match source {
+            Source::Given(snapshot) => blocking::run(move || snapshot.to_json()).await?.into(),
+            Source::File(data) => data,
             Source::Stored { other_run, label } => {
                 let source_run = run_name(other_run.as_deref().unwrap_or(self.name()))?.to_owned();
                 let request = pb::RestoreSnapshotRequest {
@@ -140,26 +138,17 @@ impl Run {
                     ..Default::default()
                 };
                 let reply = self.caller.call(request).await?;
-                (reply.incarnation, reply.undo_label)
+                return Ok(self.restored(reply.incarnation, reply.undo_label));
             }
-            Source::Given(snapshot) => {
-                self.import(blocking::run(move || snapshot.to_json()).await?.into(), rename_nodes)
-                    .await?
-            }
-            Source::File(data) => self.import(data, rename_nodes).await?,
         };
-        let run = Self::new(self.caller.connection.clone(), self.name(), incarnation);
-        Ok(Restored { run, undo_label: Some(undo_label).filter(|label| !label.is_empty()) })
-    }
-
-    async fn import(
-        &self,
-        data: Bytes,
-        rename_nodes: BTreeMap<String, String>,
-    ) -> Result<(u64, String)> {
         let request = pb::ImportSnapshotRequest { data, rename_nodes, ..Default::default() };
         let reply = self.caller.call_with(request, upload).await?;
-        Ok((reply.incarnation, reply.undo_label))
+        Ok(self.restored(reply.incarnation, reply.undo_label))
+    }
+
+    pub(super) fn restored(&self, incarnation: u64, undo_label: String) -> Restored {
+        let run = Self::new(self.caller.connection.clone(), self.name(), incarnation);
+        Restored { run, undo_label: Some(undo_label).filter(|label| !label.is_empty()) }
     }
 
     async fn export(&self, label: String) -> Result<Snapshot> {
@@ -174,10 +163,8 @@ async fn download(
     server: Arc<ServerChannel>,
     request: pb::ExportSnapshotRequest,
 ) -> Result<pb::ExportSnapshotResponse, Status> {
-    let mut messages = SnapshotServiceClient::new(server.channel())
-        .export_snapshot(server.request(request))
-        .await?
-        .into_inner();
+    let mut client = SnapshotServiceClient::new(server.channel());
+    let mut messages = client.export_snapshot(server.request(request)).await?.into_inner();
     let (mut incarnation, mut file) = (0, Vec::new());
     while let Some(message) = messages.message().await? {
         incarnation = message.incarnation;
@@ -190,8 +177,6 @@ async fn upload(
     server: Arc<ServerChannel>,
     request: pb::ImportSnapshotRequest,
 ) -> Result<pb::ImportSnapshotResponse, Status> {
-    Ok(SnapshotServiceClient::new(server.channel())
-        .import_snapshot(server.request(split_upload(request)))
-        .await?
-        .into_inner())
+    let mut client = SnapshotServiceClient::new(server.channel());
+    Ok(client.import_snapshot(server.request(split_upload(request))).await?.into_inner())
 }

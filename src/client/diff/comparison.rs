@@ -45,7 +45,8 @@ impl Comparison {
 
     /// Whether a step's records would tell more than its digests do.
     pub(super) fn needs_records(&self, digests: &[AuditStep; 2], is_spent: bool) -> bool {
-        let is_crowded = digests.iter().any(is_crowded);
+        // Streams that share one entry have no source.
+        let is_crowded = digests.iter().flat_map(|it| &it.streams).any(|it| it.source.is_empty());
         let tells_more = |pair: [Option<&AuditStream>; 2]| match pair {
             [Some(left), Some(right)] => left.sum != right.sum && !is_spent,
             _ => self.totals.first_gap.is_none() || (is_crowded && !is_spent),
@@ -108,10 +109,7 @@ impl Comparison {
                         self.note_equal(stream, path.step(), u64::from(!left.is_blank()));
                         continue;
                     }
-                    let own = digest
-                        .streams
-                        .iter()
-                        .find(|it| it.name == stream.name && it.source == *source);
+                    let own = find(digest, &stream.name, source);
                     let mismatch = Mismatch {
                         point: point(sides.map(Some)),
                         stream_order: own.map_or(*made_at_ns, |it| it.order),
@@ -180,19 +178,15 @@ impl StepCount {
 fn paired(
     digests: &[AuditStep; 2],
 ) -> impl Iterator<Item = (&AuditStream, [Option<&AuditStream>; 2])> {
-    fn find<'a>(digest: &'a AuditStep, like: &AuditStream) -> Option<&'a AuditStream> {
-        digest.streams.iter().find(|it| it.source == like.source && it.name == like.name)
-    }
     let [left, right] = digests;
-    let in_left = left.streams.iter().map(|it| (it, [Some(it), find(right, it)]));
-    let only_right = right.streams.iter().filter(|it| find(left, it).is_none());
+    let in_left = left.streams.iter().map(|it| (it, [Some(it), find(right, &it.name, &it.source)]));
+    let only_right = right.streams.iter().filter(|it| find(left, &it.name, &it.source).is_none());
     let all = in_left.chain(only_right.map(|it| (it, [None, Some(it)])));
     all.filter(|(it, _)| it.source != ENVIRONMENT)
 }
 
-/// Whether some of its streams share one entry.
-fn is_crowded(digest: &AuditStep) -> bool {
-    digest.streams.iter().any(|it| it.source.is_empty())
+fn find<'a>(digest: &'a AuditStep, name: &str, source: &str) -> Option<&'a AuditStream> {
+    digest.streams.iter().find(|it| it.source == source && it.name == name)
 }
 
 /// A recorded array ends in its dtype, which counts only if both runs give one and they differ.
