@@ -64,7 +64,7 @@ impl ArrayOutput {
             true => Either::Left(signals::catch_stop()?),
             false => Either::Right(future::pending()),
         });
-        let stopped_by = |signal: u8| Ok(Report::raw(Vec::new()).with_exit_code(128 + signal));
+        let stopped_by = |signal: u8| Ok(Report::default().with_exit_code(128 + signal));
 
         let file = match self.format() {
             Format::Npy => ArrayFile::npy(output, shape, dtype)?,

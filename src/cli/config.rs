@@ -30,12 +30,8 @@ pub fn refuse_empty_variables(command: &Command, given: &ArgMatches) -> Result<(
         |it: &&Arg| given.value_source(it.get_id().as_str()) == Some(ValueSource::EnvVariable);
     for name in command.get_arguments().filter(is_used).filter_map(Arg::get_env) {
         let is_empty = std::env::var_os(name).is_some_and(|value| value.is_empty());
-        ensure!(
-            !is_empty,
-            InvalidArgument,
-            "{} is empty; unset it or give it a value",
-            name.display()
-        );
+        let name = name.display();
+        ensure!(!is_empty, InvalidArgument, "{name} is empty; unset it or give it a value");
     }
     Ok(())
 }
@@ -86,10 +82,10 @@ fn flag(setting: &Arg, value: Value, folder: &Path) -> Result<Option<OsString>> 
             items.iter().filter_map(Value::as_str).join(",")
         }
         other => {
+            let kind = other.type_str();
             return Err(error!(
                 InvalidArgument,
-                "expected text in quotes, not a value of type {}",
-                other.type_str()
+                "expected text in quotes, not a value of type {kind}"
             ));
         }
     };

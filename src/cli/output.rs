@@ -20,8 +20,13 @@ pub enum Format {
 }
 
 /// What a command has to say.
+#[derive(Default)]
 pub struct Report {
-    body: Body,
+    /// An object whose fields are values or lists of flat objects. Tables are drawn from it, so
+    /// that both formats always say the same.
+    fields: Option<Value>,
+    /// What is printed if there are no fields.
+    raw: Vec<u8>,
     exit_code: u8,
     on_stderr: bool,
     json_only: Map<String, Value>,
@@ -29,29 +34,14 @@ pub struct Report {
     afterword: Vec<String>,
 }
 
-enum Body {
-    /// An object whose fields are values or lists of flat objects. Tables are drawn from it, so
-    /// that both formats always say the same.
-    Fields(Value),
-    Raw(Vec<u8>),
-}
-
 impl Report {
     pub fn new(fields: Value) -> Self {
-        Self { body: Body::Fields(fields), ..Self::raw(Vec::new()) }
+        Self { fields: Some(fields), ..Self::default() }
     }
 
     /// Bytes for stdout, whatever the format.
-    pub fn raw(bytes: Vec<u8>) -> Self {
-        let (json_only, conclusion, afterword) = Default::default();
-        Self {
-            body: Body::Raw(bytes),
-            exit_code: 0,
-            on_stderr: false,
-            json_only,
-            conclusion,
-            afterword,
-        }
+    pub fn raw(raw: Vec<u8>) -> Self {
+        Self { raw, ..Self::default() }
     }
 
     /// Lines for stderr, printed last so that a long table does not scroll them away.
@@ -86,12 +76,12 @@ impl Report {
 
     /// Returns the exit code.
     pub fn print(self, format: Format) -> Result<u8> {
-        let bytes = match (self.body, format) {
-            (Body::Raw(bytes), _) => bytes,
-            (Body::Fields(fields), Format::Json) => {
+        let bytes = match (self.fields, format) {
+            (None, _) => self.raw,
+            (Some(fields), Format::Json) => {
                 format!("{:#}\n", joined(fields, self.json_only.into())).into()
             }
-            (Body::Fields(fields), Format::Table) => {
+            (Some(fields), Format::Table) => {
                 let gap = if self.conclusion.is_empty() { "" } else { "\n" };
                 [&tables(&fields), gap, &self.conclusion].concat().into()
             }
@@ -180,7 +170,8 @@ fn list(items: &[Value]) -> String {
     let Some(first) = items[0].as_object() else {
         return items.iter().map(|item| cell(item) + "\n").collect();
     };
-    let columns = filled_columns(first, items);
+    let is_filled = |&name: &&String| items.iter().any(|item| !cell(&item[name]).is_empty());
+    let columns: Vec<_> = first.keys().filter(is_filled).collect();
     let mut table = Table::new();
     table.set_header(columns.iter().map(|name| name.replace('_', " ").to_uppercase()));
     for item in items {
@@ -189,10 +180,6 @@ fn list(items: &[Value]) -> String {
         table.add_row(cells.map(|text| if text.is_empty() { "-".to_owned() } else { text }));
     }
     draw(table)
-}
-
-fn filled_columns<'a>(first: &'a Map<String, Value>, items: &[Value]) -> Vec<&'a String> {
-    first.keys().filter(|&name| items.iter().any(|item| !cell(&item[name]).is_empty())).collect()
 }
 
 fn cell(value: &Value) -> String {

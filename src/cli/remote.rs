@@ -80,20 +80,17 @@ impl Remote {
         client_key.iter().fold(builder, ClientBuilder::client_key).connect(endpoint).await
     }
 
+    /// Refuses an empty name, so that an unset shell variable cannot select the default run.
     pub fn chosen_run(&self) -> Result<Option<&str>> {
-        self.options
-            .run
-            .as_deref()
-            .map(|name| check_name("run name", name).map(|()| name))
-            .transpose()
+        let name = self.options.run.as_deref();
+        name.map(|name| check_name("run name", name).map(|()| name)).transpose()
     }
 
     /// The run that has been joined, on a connection of its own. The caller closes it.
     pub async fn separate_run(&self) -> Result<Run> {
         let joined = self.joined.as_ref().expect("a run has been joined");
-        self.client()
-            .await?
-            .run_at_incarnation(joined.name(), joined.incarnation().unwrap_or_default())
+        let incarnation = joined.incarnation().unwrap_or_default();
+        self.client().await?.run_at_incarnation(joined.name(), incarnation)
     }
 
     pub async fn run(&mut self) -> Result<Run> {
@@ -102,27 +99,21 @@ impl Remote {
 
     /// The run that `--run` names, or else `fallback`.
     pub async fn run_or(&mut self, fallback: &str) -> Result<Run> {
-        match self.options.run.clone() {
-            Some(name) => self.named_run(&name).await,
-            None => self.join(fallback).await,
-        }
+        let name = self.chosen_run()?.unwrap_or(fallback);
+        let incarnation = self.options.incarnation.unwrap_or_default();
+        let run = self.client().await?.run_at_incarnation(name, incarnation)?;
+        Ok(self.joined.insert(run).clone())
     }
 
-    /// Refuses an empty name, so that an unset shell variable cannot select the default run.
-    pub async fn named_run(&mut self, name: &str) -> Result<Run> {
-        check_name("run name", name)?;
-        self.join(name).await
+    /// A `name` takes the place of `--run`.
+    pub async fn named_run(&mut self, name: Option<String>) -> Result<Run> {
+        self.options.run = name.or(self.options.run.take());
+        self.run().await
     }
 
     pub async fn close(self) {
         if let Some(run) = self.joined {
             run.close().await;
         }
-    }
-
-    async fn join(&mut self, name: &str) -> Result<Run> {
-        let incarnation = self.options.incarnation.unwrap_or_default();
-        let run = self.client().await?.run_at_incarnation(name, incarnation)?;
-        Ok(self.joined.insert(run).clone())
     }
 }

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use super::output::{self, Report};
 use super::remote::Remote;
 use crate::base::error::{Result, ensure};
-use crate::client::Run;
 use crate::model::RunInfo;
 
 #[derive(clap::Subcommand)]
@@ -38,9 +37,9 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
             let runs = remote.client().await?.list_runs().await?;
             json!({ "runs": runs.iter().map(fields).collect::<Value>() })
         }
-        Command::Show(which) => fields(&which.run(remote).await?.info().await?),
+        Command::Show(which) => fields(&remote.named_run(which.name).await?.info().await?),
         Command::Delete { which, yes } => {
-            let run = which.run(remote).await?;
+            let run = remote.named_run(which.name).await?;
             if !yes && io::stdin().is_terminal() && io::stderr().is_terminal() {
                 confirm_deleting(&run.info().await?)?;
             }
@@ -50,27 +49,13 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
     }))
 }
 
-impl Which {
-    async fn run(self, remote: &mut Remote) -> Result<Run> {
-        match self.name {
-            Some(name) => remote.named_run(&name).await,
-            None => remote.run().await,
-        }
-    }
-}
-
 fn confirm_deleting(RunInfo { name, generator_count, snapshot_count, .. }: &RunInfo) -> Result<()> {
     output::to_stderr(format_args!(
         "Delete the run {name:?} for good? It has {generator_count} generators and \
          {snapshot_count} stored snapshots. [y/N]"
     ));
-    let answer = io::stdin()
-        .lines()
-        .next()
-        .and_then(io::Result::ok)
-        .unwrap_or_default()
-        .trim()
-        .to_lowercase();
+    let line = io::stdin().lines().next().and_then(io::Result::ok).unwrap_or_default();
+    let answer = line.trim().to_lowercase();
     ensure!(["y", "yes"].contains(&&*answer), InvalidArgument, "the run {name:?} was not deleted");
     Ok(())
 }

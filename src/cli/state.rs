@@ -84,7 +84,7 @@ fn report(Inspection { states, warnings, errors }: Inspection, strict: bool) -> 
     let warning = |it: &Warning| json!({ "kind": it.kind.to_string(), "message": it.message });
     let otherwise = u8::from(strict && !warnings.is_empty());
     let report = match states.is_empty() {
-        true => Report::raw(Vec::new()),
+        true => Report::default(),
         false => Report::new(json!({ "states": states.iter().map(row).collect::<Value>() }))
             .with_json_only("warnings", warnings.iter().map(warning).collect())
             .with_json_only("errors", errors.iter().map(ToString::to_string).collect()),

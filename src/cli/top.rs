@@ -47,7 +47,7 @@ pub async fn execute(args: Args, remote: &Remote, format: Format) -> Result<Repo
         _ = signals::catch_stop()? => {}
         outcome = watch(&args, remote, format) => outcome?,
     }
-    Ok(Report::raw(Vec::new()))
+    Ok(Report::default())
 }
 
 async fn watch(args: &Args, remote: &Remote, format: Format) -> Result<()> {

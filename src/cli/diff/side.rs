@@ -43,11 +43,8 @@ pub fn find_directory(folder: &Path) -> Option<PathBuf> {
         let found = versions.map(|it| it.path().join(HOSTED)).filter(has_store).collect_vec();
         let newest = found.iter().max_by_key(|it| directory_modified(it).into_iter().max())?;
         if found.len() > 1 {
-            to_stderr(format_args!(
-                "note: reading {}, the newest of {}",
-                newest.display(),
-                found.len()
-            ));
+            let (newest, count) = (newest.display(), found.len());
+            to_stderr(format_args!("note: reading {newest}, the newest of {count}"));
         }
         Some(newest.clone())
     })
@@ -82,13 +79,13 @@ impl Stored {
         let store = EmbeddedStore::glance(directory)?;
         let mut stored = Self { directory: directory.to_owned(), store, run: String::new() };
         let runs = stored.read(|bank| bank.list_runs(&PageRequest::default(), |_| true))?.items;
+        let folder = directory.display();
         stored.run = match (&runs[..], chosen) {
             ([only], _) => only.name.clone(),
             (_, Some(chosen)) => chosen.to_owned(),
-            ([], _) => return Err(error!(NotFound, "{} has no records", directory.display())),
+            ([], _) => return Err(error!(NotFound, "{folder} has no records")),
             _ => {
-                let (folder, names) = (directory.display(), runs.iter().take(8).map(|it| &it.name));
-                let names = names.collect_vec();
+                let names = runs.iter().take(8).map(|it| &it.name).collect_vec();
                 return Err(error!(
                     InvalidArgument,
                     "{folder} has the runs {names:?}; pick one with --run"
@@ -97,12 +94,8 @@ impl Stored {
         };
         let one = pb::ListAuditRequest { page_size: 1, ..Default::default() };
         let has_audit = !stored.on_run(|run| list_audit(run, one))?.records.is_empty();
-        ensure!(
-            has_audit || stored.on_run(|run| run.cut(None, Vec::new()))?.key_count() > 0,
-            NotFound,
-            "{} has no records",
-            directory.display()
-        );
+        let has_any = has_audit || stored.on_run(|run| run.cut(None, Vec::new()))?.key_count() > 0;
+        ensure!(has_any, NotFound, "{folder} has no records");
         Ok(stored)
     }
 

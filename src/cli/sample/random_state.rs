@@ -52,13 +52,9 @@ pub async fn execute(function: Function, args: Args) -> Result<Report> {
     let sample = RandomState::shared_sample(state.clone(), function, miu, sigma, args.array.shape)?;
 
     let absolute = |path| std::path::absolute(path).ok();
-    ensure!(
-        args.save_state
-            .as_deref()
-            .is_none_or(|it| absolute(it) != absolute(args.array.output.path())),
-        InvalidArgument,
-        "--save-state and --out must be two files"
-    );
+    let is_out = |path| absolute(path) == absolute(args.array.output.path());
+    let is_apart = !args.save_state.as_deref().is_some_and(is_out);
+    ensure!(is_apart, InvalidArgument, "--save-state and --out must be two files");
     let state_output = args.save_state.as_deref().map(Output::create).transpose()?;
     let fields = json!({ "seed": args.seed.map(|seed| seed.to_string()) });
     let report = args.array.output.write(sample, fields).await?;
