@@ -1,6 +1,7 @@
 //! Text that comes from outside, and text for messages.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 
 use encoding_rs::{Encoding, UTF_8};
 use itertools::Itertools;
@@ -25,6 +26,16 @@ pub fn abridge(text: &str) -> Cow<'_, str> {
     let head = &text[..text.floor_char_boundary(KEPT_BYTES)];
     let tail = &text[text.ceil_char_boundary(text.len() - KEPT_BYTES)..];
     format!("{head} ... {tail}").into()
+}
+
+/// As in `a, b and c`. A long list ends in a count of the rest.
+pub fn listed(items: &[impl Display]) -> String {
+    const MOST: usize = 8;
+    match items {
+        [] | [_] => items.iter().join(""),
+        [most @ .., last] if most.len() <= MOST => format!("{} and {last}", most.iter().join(", ")),
+        _ => format!("{} and {} more", items[..MOST].iter().join(", "), items.len() - MOST),
+    }
 }
 
 /// As in `member 3` or `members 0, 2, 4-7`. `indices` are in order.

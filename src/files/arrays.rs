@@ -105,13 +105,12 @@ impl ArrayFile {
 
     fn with_room(self, shape: &Shape, dtype: Dtype) -> Result<Self> {
         let length = self.header.len() as u64 + shape.count() * dtype.size() as u64;
-        if self.output.is_seekable() {
-            // Any other failure means only that this file system cannot set room aside.
-            if let Err(full @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) =
+        // Any other failure means only that this file system cannot set room aside.
+        if self.output.is_seekable()
+            && let Err(full @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) =
                 fallocate(self.output.file(), FallocateFlags::empty(), 0, length)
-            {
-                return Err(self.output.failed()(full.into()));
-            }
+        {
+            return Err(self.output.failed()(full.into()));
         }
         Ok(self)
     }

@@ -6,10 +6,10 @@ use std::io::{BufRead, Cursor};
 use itertools::Itertools;
 
 use super::found::Found;
-use super::objects::{Node, Object, Objects, field};
+use super::objects::{Node, Object, Objects, check_state_count, field};
 use super::{pickle, search, torch_save};
 use crate::base::error::{Result, ensure, error};
-use crate::base::limits::{STATE_FILE_STATES, STATE_TEXT_BYTES};
+use crate::base::limits::STATE_TEXT_BYTES;
 
 pub const METADATA: &str = ".metadata";
 /// A larger tensor is a weight.
@@ -47,11 +47,7 @@ pub fn distributed_states(
             // A file that is missing would otherwise be reported for each of its values.
             Err(_) => {}
         }
-        ensure!(
-            found.states.len() <= STATE_FILE_STATES,
-            InvalidArgument,
-            "it holds more than the limit of {STATE_FILE_STATES} states"
-        );
+        check_state_count(found.states.len())?;
     }
     Ok(found)
 }

@@ -3,9 +3,8 @@
 use serde_json::value::RawValue;
 use serde_with::{DeserializeAs, Map, Same};
 
-use super::objects::{Object, Objects, Value};
-use crate::base::error::{Error, Result, ensure, error};
-use crate::base::limits::STATE_FILE_DEPTH;
+use super::objects::{Object, Objects, Value, check_depth};
+use crate::base::error::{Error, Result, error};
 use crate::base::text::abridge;
 
 pub fn read(text: &str, objects: &mut Objects) -> Result<Value> {
@@ -18,11 +17,7 @@ pub fn malformed(cause: serde_json::Error) -> Error {
 
 /// Goes by way of each value's text, since serde_json would round a wide integer to a float.
 fn convert(raw: &RawValue, objects: &mut Objects, depth: usize) -> Result<Value> {
-    ensure!(
-        depth <= STATE_FILE_DEPTH,
-        InvalidArgument,
-        "its objects are nested past the limit of {STATE_FILE_DEPTH}"
-    );
+    check_depth(depth)?;
     objects.charge(2 * size_of::<Value>())?;
     let text = raw.get();
     let object = match text.as_bytes()[0] {

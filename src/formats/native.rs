@@ -78,9 +78,7 @@ impl Entry {
         let device =
             self.device.map(|name| name.parse::<Device>()?.on_node(self.node)).transpose()?;
         let engine = self.cpu_engine.as_deref().map(str::parse).transpose()?;
-        Ok(DeviceState {
-            device,
-            state: GeneratorState::from_parts(-1, self.seed.0, self.offset.0, engine),
-        })
+        let state = GeneratorState::from_parts(-1, self.seed.0, self.offset.0, engine);
+        Ok(DeviceState { device, state })
     }
 }

@@ -3,8 +3,8 @@
 //! Objects live in one table and refer to each other by index. So sharing costs nothing, cycles
 //! are harmless, and no depth of nesting can overflow the stack when the table is dropped.
 
-use crate::base::error::{Result, error};
-use crate::base::limits::STATE_FILE_MEMORY;
+use crate::base::error::{Result, ensure, error};
+use crate::base::limits::{STATE_FILE_DEPTH, STATE_FILE_MEMORY, STATE_FILE_STATES};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Value {
@@ -212,6 +212,18 @@ impl<'a> Node<'a> {
             _ => Value::None,
         })
     }
+}
+
+pub fn check_depth(depth: usize) -> Result<()> {
+    let limit = STATE_FILE_DEPTH;
+    ensure!(depth <= limit, InvalidArgument, "its objects are nested past the limit of {limit}");
+    Ok(())
+}
+
+pub fn check_state_count(count: usize) -> Result<()> {
+    let limit = STATE_FILE_STATES;
+    ensure!(count <= limit, InvalidArgument, "it holds more than the limit of {limit} states");
+    Ok(())
 }
 
 /// A part of a state that has to be there, with the right type.

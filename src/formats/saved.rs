@@ -180,16 +180,14 @@ impl SavedState {
 
     /// To go on drawing from a NumPy `RandomState`.
     pub fn to_random_state(&self) -> Result<RandomState> {
-        match &self.contents {
-            Contents::NumpyLegacy(it) => {
-                Ok(RandomState::from_parts(it.engine.clone(), it.cached_normal))
-            }
-            _ => Err(error!(
+        let Contents::NumpyLegacy(it) = &self.contents else {
+            let kind = self.kind();
+            return Err(error!(
                 InvalidArgument,
-                "a RandomState takes a numpy-legacy state, not {}",
-                self.kind()
-            )),
-        }
+                "a RandomState takes a numpy-legacy state, not {kind}"
+            ));
+        };
+        Ok(RandomState::from_parts(it.engine.clone(), it.cached_normal))
     }
 
     /// The engine of a torch CPU, Python or NumPy legacy state.

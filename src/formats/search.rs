@@ -6,11 +6,10 @@
 use std::collections::HashSet;
 
 use super::found::Found;
-use super::objects::{Node, Value};
+use super::objects::{Node, Value, check_depth, check_state_count};
 use super::saved::{Contents, SavedState};
 use super::{checkpoint, numpy, paddle, torch, torch_save};
 use crate::base::error::{Error, Result, ensure, error};
-use crate::base::limits::{STATE_FILE_DEPTH, STATE_FILE_STATES};
 use crate::base::text::abridge;
 
 /// Where Hugging Face, Accelerate and Megatron put torch states. Anything else there is an error.
@@ -66,11 +65,7 @@ impl<'a> Search<'a> {
         }
         self.steps += node.items().len() + node.entries().count();
         ensure!(self.steps <= MOST_STEPS, InvalidArgument, "it is too tangled to search");
-        ensure!(
-            depth <= STATE_FILE_DEPTH,
-            InvalidArgument,
-            "its objects are nested past the limit of {STATE_FILE_DEPTH}"
-        );
+        check_depth(depth)?;
         let found_before = self.found.states.len();
         match self.recognize(node) {
             Some(Ok(contents)) => self.record(contents),
@@ -82,11 +77,7 @@ impl<'a> Search<'a> {
             },
         }
         let Found { states, unreadable, doubtful, .. } = &self.found;
-        ensure!(
-            states.len() + unreadable.len() + doubtful.len() <= STATE_FILE_STATES,
-            InvalidArgument,
-            "it holds more than the limit of {STATE_FILE_STATES} states"
-        );
+        check_state_count(states.len() + unreadable.len() + doubtful.len())?;
         if states.len() > found_before {
             self.closed.remove(&id);
         }

@@ -10,7 +10,7 @@ use zip::{ZipArchive, ZipWriter};
 
 use super::objects::{Node, Object, Objects, Value, field};
 use super::pickle::{self, Writer};
-use crate::base::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, error};
 
 const LEGACY_MAGIC: u128 = 0x1950_a86a_20f9_469c_fc6c;
 const REBUILD_TENSOR: &str = "torch._utils._rebuild_tensor_v2";
@@ -181,12 +181,9 @@ impl Storage {
         objects.charge(self.count as usize * self.uses.len())?;
         let mut bytes = Vec::new();
         input.take(self.count).read_to_end(&mut bytes).map_err(damaged)?;
-        ensure!(
-            bytes.len() as u64 == self.count,
-            InvalidArgument,
-            "{}",
-            damaged("a tensor is cut short")
-        );
+        if bytes.len() as u64 != self.count {
+            return Err(damaged("a tensor is cut short"));
+        }
         for &reference in &self.uses {
             *objects.get_mut(reference).expect("it is an object") = Object::Bytes(bytes.clone());
         }

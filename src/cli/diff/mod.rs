@@ -16,6 +16,7 @@ use super::output::{Report, joined};
 use super::remote::Remote;
 use crate::bank::store::directory_modified;
 use crate::base::error::{ErrorKind, Result};
+use crate::base::text::listed;
 use crate::client::diff::{self, Cause, Comparison, Stream};
 use crate::client::{DiffPoint, RunDiff};
 
@@ -44,7 +45,7 @@ pub async fn execute(args: Args, remote: &Remote) -> Report {
     match compare(&args, remote).await {
         Ok(comparison) => report(&comparison, args.all),
         Err(cause) => {
-            Report::raw(Vec::new()).followed_by(vec![format!("error: {cause}")]).with_exit_code(2)
+            Report::default().followed_by(vec![format!("error: {cause}")]).with_exit_code(2)
         }
     }
 }
@@ -167,10 +168,10 @@ fn summary(comparison: &Comparison) -> String {
     let by_steps = seen.chunk_by(|&(steps, _)| steps);
     let mut seen = by_steps.into_iter().map(|(steps, kinds)| {
         let unit = if steps == 1 { "step" } else { "steps" };
-        format!("{} in {steps} {unit}", listed(kinds.map(|(_, name)| name)))
+        format!("{} in {steps} {unit}", listed(&kinds.map(|(_, name)| name).collect_vec()))
     });
     let unseen = kinds[..5].iter().filter(|&&(cause, _)| steps(cause).is_none());
-    let (seen, unseen) = (seen.join("; "), listed(unseen.map(|&(_, name)| name)));
+    let (seen, unseen) = (seen.join("; "), listed(&unseen.map(|&(_, name)| name).collect_vec()));
 
     let RunDiff { first_difference, first_gap, .. } = &comparison.totals;
     let verb = if first_difference.is_some() { "Compared" } else { "Equal" };
@@ -191,11 +192,4 @@ fn summary(comparison: &Comparison) -> String {
             .then(|| "They may have parted earlier, in a step that was not recorded.".to_owned()),
     ];
     sentences.into_iter().flatten().join(" ")
-}
-
-fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
-    match &names.collect_vec()[..] {
-        [others @ .., last] if !others.is_empty() => format!("{} and {last}", others.join(", ")),
-        few => few.concat(),
-    }
 }

@@ -1,13 +1,13 @@
 //! Finding ranks that would draw the same numbers.
 
 use std::collections::HashSet;
-use std::fmt::Display;
 use std::path::Path;
 
 use itertools::Itertools;
 
 use super::InspectedState;
 use super::rank_files::{RankFile, Writer, megatron_shard};
+use crate::base::text::listed;
 use crate::files::parent_directory;
 use crate::formats::{Kind, Stream};
 use crate::rng::Mt19937;
@@ -26,7 +26,6 @@ const MOMENTS: [&str; 11] = [
     "best",
     "final",
 ];
-const MOST_LISTED: usize = 8;
 /// How far one unseeded MT19937 is run on in search of another: 640,000 words.
 const BLOCKS_AHEAD: usize = 1024;
 
@@ -186,19 +185,4 @@ fn folder(it: &InspectedState) -> &Path {
     let is_named = RankFile::parse(&it.file).is_some_and(|file| file.pattern.after.contains('/'));
     let parent = parent_directory(&it.file);
     if is_named { parent_directory(parent) } else { parent }
-}
-
-fn listed(items: &[impl Display]) -> String {
-    match items {
-        [] => String::new(),
-        [only] => only.to_string(),
-        [most @ .., last] if most.len() <= MOST_LISTED => {
-            format!("{} and {last}", most.iter().join(", "))
-        }
-        _ => format!(
-            "{} and {} more",
-            items[..MOST_LISTED].iter().join(", "),
-            items.len() - MOST_LISTED
-        ),
-    }
 }

@@ -80,16 +80,12 @@ impl Machine<'_> {
             op::BINGET => return self.recall(1),
             op::LONG_BINGET => return self.recall(4),
 
-            op::SHORT_BINUNICODE => self.string(1)?.map_or(Object::Skipped, text),
-            op::BINUNICODE => self.string(4)?.map_or(Object::Skipped, text),
-            op::BINUNICODE8 => self.string(8)?.map_or(Object::Skipped, text),
-            op::SHORT_BINSTRING => self.string(1)?.map_or(Object::Skipped, text),
-            op::BINSTRING => self.string(4)?.map_or(Object::Skipped, text),
-            op::SHORT_BINBYTES => self.string(1)?.map_or(Object::Skipped, Object::Bytes),
-            op::BINBYTES => self.string(4)?.map_or(Object::Skipped, Object::Bytes),
-            op::BINBYTES8 | op::BYTEARRAY8 => {
-                self.string(8)?.map_or(Object::Skipped, Object::Bytes)
-            }
+            op::SHORT_BINUNICODE | op::SHORT_BINSTRING => self.string(1, text)?,
+            op::BINUNICODE | op::BINSTRING => self.string(4, text)?,
+            op::BINUNICODE8 => self.string(8, text)?,
+            op::SHORT_BINBYTES => self.string(1, Object::Bytes)?,
+            op::BINBYTES => self.string(4, Object::Bytes)?,
+            op::BINBYTES8 | op::BYTEARRAY8 => self.string(8, Object::Bytes)?,
 
             op::EMPTY_TUPLE | op::EMPTY_LIST | op::EMPTY_SET => Object::Sequence(Vec::new()),
             op::TUPLE1..=op::TUPLE3 => Object::Sequence(self.pop_last(1 + opcode - op::TUPLE1)?),
@@ -182,8 +178,8 @@ impl Machine<'_> {
         Ok(u64::from_le_bytes(bytes))
     }
 
-    /// Bytes that follow their length, or `None` if they were skipped.
-    fn string(&mut self, width: usize) -> Result<Option<Vec<u8>>> {
+    /// What `make` makes of bytes that follow their length, unless they are skipped.
+    fn string(&mut self, width: usize, make: fn(Vec<u8>) -> Object) -> Result<Object> {
         let length = self.unsigned(width)?;
         let mut bytes = vec![0; length.min(KEPT_BYTES) as usize];
         self.input.read_exact(&mut bytes).map_err(unreadable)?;
@@ -193,15 +189,17 @@ impl Machine<'_> {
             [SNAPSHOT_START, TEXT_START].iter().any(|it| bytes.starts_with(it.as_bytes()));
         if length > if is_ours { STATE_TEXT_BYTES } else { KEPT_BYTES } {
             io::copy(&mut rest, &mut io::sink()).map_err(unreadable)?;
-            return Ok(None);
+            return Ok(Object::Skipped);
         }
         rest.read_to_end(&mut bytes).map_err(unreadable)?;
-        Ok(Some(bytes))
+        Ok(make(bytes))
     }
 
     /// Little-endian two's complement.
     fn long(&mut self, width: usize) -> Result<Value> {
-        let Some(digits) = self.string(width)? else { return self.objects.add(Object::Skipped) };
+        let Object::Bytes(digits) = self.string(width, Object::Bytes)? else {
+            return self.objects.add(Object::Skipped);
+        };
         let extension = if digits.last().is_some_and(|&top| top >= 0x80) { 0xff } else { 0 };
         let bits = std::array::from_fn(|i| digits.get(i).copied().unwrap_or(extension));
         let fits = digits.iter().skip(bits.len()).all(|&digit| digit == extension);
@@ -227,13 +225,8 @@ fn text(bytes: Vec<u8>) -> Object {
 
 fn call(parts: &[Value]) -> Object {
     let (callee, arguments, state) = (parts[0], parts[1], Value::None);
-    Object::Call(Box::new(Call {
-        callee,
-        arguments,
-        state,
-        items: Vec::new(),
-        entries: Vec::new(),
-    }))
+    let (items, entries) = Default::default();
+    Object::Call(Box::new(Call { callee, arguments, state, items, entries }))
 }
 
 fn malformed(cause: &str) -> Error {
