@@ -104,7 +104,7 @@ impl Cluster {
 
     pub(super) async fn release_all(&self) {
         let entries: Vec<_> = self.runs.iter().map(|it| it.value().clone()).collect();
-        let release = async |entry: Entry| {
+        let release = |entry: Entry| async move {
             if let Some(Known::Own { committer, .. }) = entry.lock().await.take() {
                 _ = committer.stop().await;
             }
