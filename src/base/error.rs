@@ -109,13 +109,20 @@ macro_rules! error {
     };
 }
 
+/// Returns an [`Error`].
+macro_rules! bail {
+    ($($error:tt)+) => {
+        return Err($crate::base::error::error!($($error)+))
+    };
+}
+
 /// Returns an [`Error`] unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $kind:ident, $($message:tt)+) => {
         if !$condition {
-            return Err($crate::base::error::error!($kind, $($message)+));
+            $crate::base::error::bail!($kind, $($message)+);
         }
     };
 }
 
-pub(crate) use {ensure, error};
+pub(crate) use {bail, ensure, error};

@@ -13,7 +13,7 @@ use clap::{Arg, ArgMatches, Command};
 use itertools::Itertools;
 use toml::{Table, Value};
 
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure, error};
 use crate::base::text;
 use crate::files;
 
@@ -53,7 +53,7 @@ fn parse(
         let name = key.replace('_', "-");
         let Some(setting) = settings().find(|it| it.get_long() == Some(&name)) else {
             let known = settings().filter_map(Arg::get_long).join(", ");
-            return Err(error!(InvalidArgument, "unknown key {key:?}; the keys are {known}"));
+            bail!(InvalidArgument, "unknown key {key:?}; the keys are {known}");
         };
         ensure!(seen.insert(name.clone()), InvalidArgument, "{key:?} is given twice");
         let flag = flag(setting, value, folder).map_err(|cause| cause.within(&key))?;
@@ -83,10 +83,7 @@ fn flag(setting: &Arg, value: Value, folder: &Path) -> Result<Option<OsString>> 
         }
         other => {
             let kind = other.type_str();
-            return Err(error!(
-                InvalidArgument,
-                "expected text in quotes, not a value of type {kind}"
-            ));
+            bail!(InvalidArgument, "expected text in quotes, not a value of type {kind}");
         }
     };
     ensure!(!text.is_empty(), InvalidArgument, "the value is empty");

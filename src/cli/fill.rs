@@ -5,7 +5,7 @@ use serde_json::json;
 use super::array_output::ArrayOutput;
 use super::number;
 use super::output::Report;
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure};
 use crate::base::limits::SAMPLE_VALUES;
 use crate::gpu::{self, Gpu};
 use crate::model::Device;
@@ -68,13 +68,11 @@ pub async fn execute(args: Args) -> Result<Report> {
         (Some((sm_count, threads)), _) => Some(GpuModel::new(sm_count, threads)?),
         (None, _) if !args.torch => None,
         (None, Some(gpu)) => Some(gpu.info().model),
-        (None, None) => {
-            return Err(error!(
-                InvalidArgument,
-                "on the CPU, --torch needs --sm-count and --max-threads-per-sm; `seedbank devices` \
-                 shows them on the machine with the GPU"
-            ));
-        }
+        (None, None) => bail!(
+            InvalidArgument,
+            "on the CPU, --torch needs --sm-count and --max-threads-per-sm; `seedbank devices` \
+             shows them on the machine with the GPU"
+        ),
     };
     let fill = match model {
         Some(model) => Fill::launch(distribution, args.seed, args.offset, model, shape)?,

@@ -2,7 +2,7 @@
 
 use super::number;
 use super::remote::Remote;
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure};
 use crate::client::Generator;
 use crate::model::{Device, DeviceSet, GeneratorId};
 
@@ -39,9 +39,7 @@ impl Target {
         let id = match (&self.name, self.device.clone()) {
             (Some(name), _) => GeneratorId::named(name)?,
             (None, Some(device)) => device.on_node(self.node.clone().unwrap_or_default())?.into(),
-            (None, None) => {
-                return Err(error!(InvalidArgument, "name a generator, or give --device"));
-            }
+            (None, None) => bail!(InvalidArgument, "name a generator, or give --device"),
         };
         Ok(GeneratorId { state_index: self.state_index, ..id })
     }

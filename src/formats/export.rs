@@ -5,7 +5,7 @@ use strum::{Display, EnumString, VariantNames};
 
 use super::pickle::Writer;
 use super::{native, paddle, torch, torch_save};
-use crate::base::error::{Result, error};
+use crate::base::error::{Result, bail};
 use crate::model::{DeviceState, GeneratorState};
 
 /// A format for a hosted generator's state. It prints and parses as `state export` names it.
@@ -49,10 +49,7 @@ impl Format {
         Ok(match self {
             Self::Json => native::write(all),
             Self::TorchCuda | Self::TorchCudaPadded => {
-                return Err(error!(
-                    InvalidArgument,
-                    "{self} holds one state; a list needs torch-save"
-                ));
+                bail!(InvalidArgument, "{self} holds one state; a list needs torch-save")
             }
             Self::TorchSave => {
                 let tensor = |DeviceState { device, state }: &DeviceState| {

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::objects::{Node, field};
 use super::saved::{BitGenerator, Contents, Kind, Twister};
-use crate::base::error::{Result, error};
+use crate::base::error::{Result, bail};
 use crate::base::text::abridge;
 use crate::rng::Mt19937;
 use crate::sample::RandomState;
@@ -79,13 +79,7 @@ fn dict(name: &str, node: Node) -> Result<Contents> {
             let (key, counter) = (key.iter().join(","), counter.iter().join(","));
             (Kind::NumpyPhilox, Some(drawn), format!("key {key}; counter {counter}"))
         }
-        _ => {
-            return Err(error!(
-                InvalidArgument,
-                "the bit generator {:?} is unknown",
-                abridge(name)
-            ));
-        }
+        _ => bail!(InvalidArgument, "the bit generator {:?} is unknown", abridge(name)),
     };
     if field(node.get("has_uint32").integer::<u8>(), "has_uint32")? != 0 {
         let cached: u32 = field(node.get("uinteger").integer(), "uinteger")?;

@@ -3,7 +3,7 @@
 use sha2::{Digest, Sha256};
 use strum::Display;
 
-use crate::base::error::{Result, error};
+use crate::base::error::{Result, bail, error};
 use crate::model::{DeviceState, GeneratorState};
 use crate::rng::Mt19937;
 use crate::sample::RandomState;
@@ -182,10 +182,7 @@ impl SavedState {
     pub fn to_random_state(&self) -> Result<RandomState> {
         let Contents::NumpyLegacy(it) = &self.contents else {
             let kind = self.kind();
-            return Err(error!(
-                InvalidArgument,
-                "a RandomState takes a numpy-legacy state, not {kind}"
-            ));
+            bail!(InvalidArgument, "a RandomState takes a numpy-legacy state, not {kind}");
         };
         Ok(RandomState::from_parts(it.engine.clone(), it.cached_normal))
     }

@@ -1,7 +1,7 @@
 //! Paddle's `randint`, which is libstdc++'s `uniform_int_distribution` as of GCC 11 and 12.
 
 use super::{Dtype, Sample, Shape};
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure};
 use crate::base::limits::REMOTE_SAMPLE_VALUES;
 use crate::rng::{MinstdRand, Mt19937_64};
 
@@ -32,7 +32,7 @@ impl Randint {
         let (least, greatest) = match dtype {
             Dtype::Int32 => (i128::from(i32::MIN), i128::from(i32::MAX)),
             Dtype::Int64 => (i128::from(i64::MIN), i128::from(i64::MAX)),
-            _ => return Err(error!(InvalidArgument, "randint makes int32 or int64, not {dtype}")),
+            _ => bail!(InvalidArgument, "randint makes int32 or int64, not {dtype}"),
         };
         ensure!(low < high, InvalidArgument, "low ({low}) must be less than high ({high})");
         ensure!(

@@ -9,7 +9,7 @@ use prost::Message;
 use super::records::{Label, MemberReply};
 use super::snapshots::{UNDO_PREFIX, check_label};
 use super::{RunTransaction, system_time};
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure, error};
 use crate::base::text::members;
 use crate::model::snapshot::Snapshot;
 use crate::model::snapshot::contents::Contents;
@@ -230,17 +230,17 @@ fn disagreement(claims: &[Claim]) -> crate::Error {
 fn check_registered(saved: &[Attachment], claims: &[Claim]) -> Result<()> {
     for (member, (Attachment { states, .. }, claim)) in saved.iter().zip(claims).enumerate() {
         if let Some(name) = claim.registered.iter().find(|&name| !states.contains_key(name)) {
-            return Err(error!(
+            bail!(
                 CheckpointMismatch,
                 "member {member} has registered {name:?}, which is missing from the checkpoint"
-            ));
+            );
         }
         let is_overlooked = |&(name, _): &(&String, _)| !claim.registered.contains(name);
         if let Some((name, _)) = states.iter().filter(is_overlooked).find(|(_, it)| it.registered) {
-            return Err(error!(
+            bail!(
                 CheckpointMismatch,
                 "the checkpoint has {name:?} for member {member}, which has not registered it"
-            ));
+            );
         }
     }
     Ok(())
@@ -252,18 +252,12 @@ fn check_registered_across_resize(saved: &[Attachment], claims: &[Claim]) -> Res
     let known: BTreeSet<_> = saved.iter().flat_map(|it| it.states.keys()).collect();
     let mut asked = claims.iter().take(saved.len()).flat_map(|it| &it.registered);
     if let Some(name) = asked.find(|name| !known.contains(name)) {
-        return Err(error!(
-            CheckpointMismatch,
-            "{name:?} is registered, and missing from the checkpoint"
-        ));
+        bail!(CheckpointMismatch, "{name:?} is registered, and missing from the checkpoint");
     }
     let had_it = |old: &Attachment, name| old.states.get(name).is_some_and(|it| it.registered);
     let mut common = known.into_iter().filter(|&name| saved.iter().all(|old| had_it(old, name)));
     if let Some(name) = common.find(|&name| claims.iter().all(|it| !it.registered.contains(name))) {
-        return Err(error!(
-            CheckpointMismatch,
-            "the checkpoint has {name:?}, which no member has registered"
-        ));
+        bail!(CheckpointMismatch, "the checkpoint has {name:?}, which no member has registered");
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::RunTransaction;
 use super::records::{Generator, Node};
 use super::row_key::Rest;
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure, error};
 use crate::model::names::check_node;
 use crate::model::{Device, DeviceSet, DeviceState, check_device_counts, device_type};
 
@@ -46,10 +46,10 @@ impl RunTransaction<'_, '_> {
         );
         for (position, (device, entry)) in members.into_iter().zip(states).enumerate() {
             if let Some(origin) = entry.device.as_ref().filter(|&origin| *origin != device) {
-                return Err(error!(
+                bail!(
                     InvalidArgument,
                     "state {position} is from {origin}, but the device in that place is {device}"
-                ));
+                );
             }
             self.set_state(&device.into(), &entry.state)?;
         }

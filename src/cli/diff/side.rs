@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 use crate::bank::machine::{Bank, PageRequest, RunTransaction};
 use crate::bank::store::{EmbeddedStore, Store, directory_modified};
 use crate::base::entropy;
-use crate::base::error::{ErrorKind, Result, ensure, error};
+use crate::base::error::{ErrorKind, Result, bail, ensure, error};
 use crate::cli::output::to_stderr;
 use crate::cli::remote::Remote;
 use crate::client::Run;
@@ -83,13 +83,10 @@ impl Stored {
         stored.run = match (&runs[..], chosen) {
             ([only], _) => only.name.clone(),
             (_, Some(chosen)) => chosen.to_owned(),
-            ([], _) => return Err(error!(NotFound, "{folder} has no records")),
+            ([], _) => bail!(NotFound, "{folder} has no records"),
             _ => {
                 let names = runs.iter().take(8).map(|it| &it.name).collect_vec();
-                return Err(error!(
-                    InvalidArgument,
-                    "{folder} has the runs {names:?}; pick one with --run"
-                ));
+                bail!(InvalidArgument, "{folder} has the runs {names:?}; pick one with --run");
             }
         };
         let one = pb::ListAuditRequest { page_size: 1, ..Default::default() };

@@ -13,7 +13,7 @@ use rank_files::{RankFile, Writer, megatron_shard};
 use strum::Display;
 use walkdir::{DirEntry, WalkDir};
 
-use crate::base::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, bail, ensure};
 use crate::files::{find_states, parent_directory};
 use crate::formats::{Found, METADATA, SavedState};
 
@@ -164,7 +164,7 @@ impl Inspector {
         let is_empty = states.is_empty() && unreadable.is_empty();
         self.inspection.errors.extend(unreadable.into_iter().map(|it| it.within(path.display())));
         if is_empty && (!is_in_folder || is_rng_file(path)) {
-            return Err(error!(InvalidArgument, "{}: {otherwise}", path.display()));
+            bail!(InvalidArgument, "{}: {otherwise}", path.display());
         }
         let Some(first) = states.first() else { return Ok(()) };
 

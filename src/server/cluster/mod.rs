@@ -22,7 +22,7 @@ use super::metrics::Metrics;
 use super::settings::{EtcdSettings, Settings};
 use crate::bank::store::View;
 use crate::bank::store::etcd::{Etcd, Login, Registry};
-use crate::base::error::{Error, ErrorKind, Result, ensure, error};
+use crate::base::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::wire::tls::{self, Identity};
 use crate::{files, wire};
 
@@ -103,12 +103,7 @@ fn etcd(settings: &EtcdSettings) -> Result<Etcd> {
             Some(Login { user, password: text.trim_end_matches(['\r', '\n']).to_owned() })
         }
         (None, None) => None,
-        _ => {
-            return Err(error!(
-                InvalidArgument,
-                "--etcd-user and --etcd-password-file go together"
-            ));
-        }
+        _ => bail!(InvalidArgument, "--etcd-user and --etcd-password-file go together"),
     };
     Ok(Etcd::new(urls, tls, login))
 }

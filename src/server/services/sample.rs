@@ -7,7 +7,7 @@ use tonic::{Request, Response};
 use super::Service;
 use super::download::{Download, download};
 use crate::bank::machine::RunTransaction;
-use crate::base::error::{ErrorKind, Result, ensure, error};
+use crate::base::error::{ErrorKind, Result, bail, ensure};
 use crate::base::{blocking, entropy};
 use crate::model::{Device, GeneratorId};
 use crate::rng::{MinstdRand, Mt19937_64};
@@ -112,7 +112,7 @@ fn skip(
         match precomputed {
             Some((before, after)) if before == *engine => *engine = after,
             _ if request.count <= LONGEST_SKIP => skip_randint(engine, request.span, request.count),
-            _ => return Err(error!(Overloaded, "another call drew from the generator first")),
+            _ => bail!(Overloaded, "another call drew from the generator first"),
         }
         Ok(pb::ReserveRandintResponse { cpu_engine, ..Default::default() })
     })?

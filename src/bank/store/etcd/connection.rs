@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 use tonic::transport::ClientTlsConfig;
 
-use crate::base::error::{Result, error};
+use crate::base::error::{Result, bail, error};
 use crate::wire::root_cause;
 
 /// Outlasts an election.
@@ -86,10 +86,7 @@ impl Etcd {
             self.move_on(turn).await;
             if Instant::now() >= deadline {
                 let url = self.url(turn);
-                return Err(error!(
-                    Unavailable,
-                    "etcd is unreachable or has no quorum ({url}: {cause})"
-                ));
+                bail!(Unavailable, "etcd is unreachable or has no quorum ({url}: {cause})");
             }
             sleep(PAUSE).await;
         }
