@@ -156,7 +156,10 @@ impl DeviceSet {
 
     pub(crate) fn new(node: Option<&str>, device_type: Option<&str>) -> Result<Self> {
         let set = device_type.map_or_else(|| Ok(Self::accelerators()), Self::of_type)?;
-        node.into_iter().try_fold(set, Self::on_node)
+        match node {
+            Some(label) => set.on_node(label),
+            None => Ok(set),
+        }
     }
 
     pub(crate) fn node(&self) -> Option<&str> {

@@ -33,7 +33,11 @@ impl GeneratorState {
         offset: u64,
         engine: Option<Mt19937_64>,
     ) -> Self {
-        engine.into_iter().fold(Self { device, ..Self::new(seed, offset) }, Self::with_cpu_engine)
+        let fresh = Self { device, ..Self::new(seed, offset) };
+        match engine {
+            Some(engine) => fresh.with_cpu_engine(engine),
+            None => fresh,
+        }
     }
 
     /// The device index, or -1 for the CPU and for named generators. Setting a state ignores it.
