@@ -9,7 +9,7 @@ use tonic::{Response, Status};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::access::Role;
-use super::committer::{Committer, Lane, Pace};
+use super::committer::{Committer, Lane, Pace, awaited};
 use super::hosts::{Hosts, Place};
 use super::origin::Origin;
 use crate::bank::machine::{Bank, CallId, Page, PageRequest, RunTransaction};
@@ -81,19 +81,20 @@ impl Call {
         request: Q,
         command: impl Command<Q>,
     ) -> Result<Q::Reply> {
-        let committer = self.committer(request.run()).await?;
-        self.submit(&committer, pace, request, command).await
+        let (committer, (deliver, reply)) = (self.committer(request.run()).await?, awaited());
+        self.submit(&committer, pace, request, command, deliver);
+        reply.await
     }
 
-    /// Queues the call behind all earlier ones at the place that [`locate`](Self::locate) gave,
-    /// and returns its future reply.
-    pub fn submit<Q: Request, F: Command<Q>>(
+    /// Queues the call behind all earlier ones at the place that [`locate`](Self::locate) gave.
+    pub fn submit<Q: Request>(
         &self,
         committer: &Committer,
         pace: Pace,
         request: Q,
-        command: F,
-    ) -> impl Future<Output = Result<Q::Reply>> + use<Q, F> {
+        command: impl Command<Q>,
+        deliver: impl FnOnce(Result<Q::Reply>) + Send + 'static,
+    ) {
         let call_id = request.call_id().map(|id| CallId {
             session: id.session,
             lane: id.lane,
@@ -121,10 +122,12 @@ impl Call {
             });
             (outcome, done)
         };
-        committer.submit(lane, pace, job, |(outcome, done), _| {
-            done.into_iter().for_each(|log| log());
-            outcome
-        })
+        committer.submit(lane, pace, job, |durable| {
+            deliver(durable.and_then(|((outcome, done), _)| {
+                done.into_iter().for_each(|log| log());
+                outcome
+            }));
+        });
     }
 
     /// For a step of a call that has no receipt of its own.

@@ -17,7 +17,7 @@ pub struct Capacity {
     pub held_bytes: Arc<Quota>,
 }
 
-/// A connection. Every request has an `Arc` of its own among its extensions.
+/// A connection.
 pub struct Link {
     pub peer: SocketAddr,
     /// The start of the SHA-256 of the client's certificate, under mutual TLS.
@@ -57,11 +57,5 @@ impl Capacity {
                 .child("bytes of unread replies on one connection", UNREAD_BYTES),
             _connection: self.connections.take(1)?,
         })
-    }
-}
-
-impl Link {
-    pub fn of<B>(request: &http::Request<B>) -> &Arc<Self> {
-        request.extensions().get().expect("the listener has added it")
     }
 }

@@ -1,11 +1,14 @@
 //! Accepting connections: TCP, TLS and HTTP/2.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
@@ -16,10 +19,8 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::body::Body;
-use tower::ServiceExt;
+use tonic::Status;
 
-use super::credentials;
 use super::layers::Stack;
 use super::link::{Capacity, Link};
 use crate::base::error::{Result, error};
@@ -45,7 +46,6 @@ pub struct Listener {
 #[derive(Clone)]
 pub struct Grpc {
     pub stack: Stack,
-    pub credentials: credentials::Current,
     pub capacity: Capacity,
     pub stopping: CancellationToken,
 }
@@ -113,7 +113,7 @@ impl Listener {
 impl Grpc {
     async fn secure(self, socket: TcpStream, mut link: Link) {
         _ = socket.set_nodelay(true);
-        let tls = self.credentials.borrow().tls.clone();
+        let tls = self.stack.credentials.borrow().tls.clone();
         let Some(tls) = tls else { return self.converse(socket, link).await };
         let handshake = self.stopping.run_until_cancelled(timeout(STALL, tls.accept(socket)));
         match handshake.await {
@@ -134,10 +134,10 @@ impl Grpc {
         link: Link,
     ) {
         let (link, is_used) = (Arc::new(link), AtomicBool::new(false));
-        let service = service_fn(|mut request: http::Request<Incoming>| {
+        let service = service_fn(|request: http::Request<Incoming>| {
             is_used.store(true, Relaxed);
-            request.extensions_mut().insert(link.clone());
-            self.stack.clone().oneshot(request.map(Body::new))
+            let request = request.map(|body| body.map_err(|it| Status::from_error(it.into())));
+            self.stack.answer(&link, request).map(Ok::<_, Infallible>)
         });
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())

@@ -1,5 +1,6 @@
 //! The Prometheus metrics. Every label comes from a fixed list, and none from a caller.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -124,6 +125,23 @@ impl Metrics {
         self.requests.get_or_create(&ByOutcome { method, code: CODES[code as usize] }).inc();
         if let Some(took) = took {
             self.request_seconds.get_or_create(&ByMethod { method }).observe(took.as_secs_f64());
+        }
+    }
+
+    /// As `record`, for many calls of one method. It looks up what a success counts in only once.
+    pub fn recorder(
+        self: Arc<Self>,
+        method: &'static Method,
+    ) -> impl Fn(Code, Duration) + Send + Sync {
+        let successes =
+            self.requests.get_or_create_owned(&ByOutcome { method: method.name, code: CODES[0] });
+        let seconds = self.request_seconds.get_or_create_owned(&ByMethod { method: method.name });
+        move |code, took| {
+            if code != Code::Ok {
+                return self.record(method, code, Some(took));
+            }
+            successes.inc();
+            seconds.observe(took.as_secs_f64());
         }
     }
 

@@ -29,6 +29,7 @@ use credentials::Credentials;
 use futures_util::{Stream, StreamExt};
 use health::Health;
 use hosts::{Hosts, Single};
+use layers::Stack;
 use link::Capacity;
 use listener::{Grpc, Port, resolve};
 use metrics::Metrics;
@@ -89,16 +90,16 @@ pub async fn serve(
     let (calls, quota) = (Calls::new(hosts.clone()), settings.snapshot_quota.map(|it| it.as_u64()));
     let routes = services::all(calls, quota, metrics.clone(), stopping.clone(), &health);
     let cluster = is_cluster.then(|| hosts.clone());
-    let stack = layers::stack(routes, metrics.clone(), credentials.clone(), cluster);
+    let stack = Stack { routes: routes.into(), metrics: metrics.clone(), credentials, cluster };
     let capacity = Capacity::new();
-    let grpc = Grpc { stack, credentials, capacity: capacity.clone(), stopping: stopping.clone() };
+    let grpc = Grpc { stack, capacity: capacity.clone(), stopping: stopping.clone() };
     let connections = tokio::spawn(listener.serve(grpc));
     // These two answer until the process ends.
     if let Some(listener) = health_listener {
-        let (routes, credentials) = (services::public(&health), Credentials::none());
-        let stack = layers::stack(routes, metrics.clone(), credentials.clone(), None);
+        let (routes, credentials) = (services::public(&health).into(), Credentials::none());
+        let stack = Stack { routes, metrics: metrics.clone(), credentials, cluster: None };
         let (capacity, stopping) = (Capacity::new(), CancellationToken::new());
-        tokio::spawn(listener.serve(Grpc { stack, credentials, capacity, stopping }));
+        tokio::spawn(listener.serve(Grpc { stack, capacity, stopping }));
     }
     if let Some(listener) = metrics_listener {
         tokio::spawn(exporter::export(listener, metrics, capacity));

@@ -3,15 +3,15 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use http::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 
 use super::access::Principal;
 use super::link::Link;
 use crate::base::error::{Result, ensure};
 
-const HOPS_HEADER: &str = "seedbank-hops";
-const LEASE_HEADER: &str = "seedbank-owner-lease";
-const CLIENT_HEADER: &str = "seedbank-forwarded-for";
+const HOPS_HEADER: HeaderName = HeaderName::from_static("seedbank-hops");
+const LEASE_HEADER: HeaderName = HeaderName::from_static("seedbank-owner-lease");
+const CLIENT_HEADER: HeaderName = HeaderName::from_static("seedbank-forwarded-for");
 /// A server that has just let go of a run passes calls on once more.
 const MOST_HOPS: u8 = 3;
 

@@ -7,6 +7,7 @@ mod lanes;
 mod tests;
 mod worker;
 
+use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -39,6 +40,16 @@ pub enum Pace {
 /// Applies a command, and returns what releases its reply.
 type Apply = Box<dyn FnOnce(&mut Bank) -> Release + Send>;
 type Release = Box<dyn FnOnce(&dyn Fn() -> View) + Send>;
+
+/// What a job gave, and a way to see the records that it left.
+type Durable<'a, A> = Result<(A, &'a dyn Fn() -> View)>;
+
+/// Calls `finish`, even if the job is dropped.
+struct Promise<A, F: FnOnce(Durable<A>)> {
+    finish: Option<F>,
+    ending: Ending,
+    of: PhantomData<A>,
+}
 
 enum Task {
     Apply(Job),
@@ -86,45 +97,29 @@ impl Committer {
         committer
     }
 
-    /// Takes a place in the queue, which fixes the job's order within its lane, and returns its
-    /// future reply. The job may change only that lane's run. `finish` runs once the job is durable, even if
-    /// nobody is waiting any more.
-    pub fn submit<A, T, J, F>(
+    /// Takes a place in the queue, which fixes the job's order within its lane. The job may change
+    /// only that lane's run. `finish` is called once: when the job is durable, or with the reason
+    /// why it never will be.
+    pub fn submit<A: Send + 'static>(
         &self,
         lane: Lane,
         pace: Pace,
-        job: J,
-        finish: F,
-    ) -> impl Future<Output = Result<T>> + use<A, T, J, F>
-    where
-        A: Send + 'static,
-        T: Send + 'static,
-        J: FnOnce(&mut Bank) -> A + Send + 'static,
-        F: FnOnce(A, &dyn Fn() -> View) -> Result<T> + Send + 'static,
-    {
-        let (send_reply, reply) = oneshot::channel();
+        job: impl FnOnce(&mut Bank) -> A + Send + 'static,
+        finish: impl FnOnce(Durable<A>) + Send + 'static,
+    ) {
+        let Shared { queue, places, depth, ending } = &*self.0;
+        let Some(_place) = Place::take(places, depth) else {
+            return finish(Err(error!(
+                Overloaded,
+                "the limit of {QUEUED_COMMANDS} calls that wait for the store has been reached"
+            )));
+        };
+        let promise = Promise { finish: Some(finish), ending: ending.clone(), of: PhantomData };
         let apply: Apply = Box::new(|bank| {
             let applied = job(bank);
-            Box::new(|view| _ = send_reply.send(finish(applied, view)))
+            Box::new(|view| promise.keep(Ok((applied, view))))
         });
-        let Shared { queue, places, depth, ending } = &*self.0;
-        let place = Place::take(places, depth);
-        let is_full = place.is_none();
-        if let Some(_place) = place {
-            _ = queue.send(Task::Apply(Job { lane, pace, apply, _place }));
-        }
-        let ending = ending.clone();
-        async move {
-            reply.await.unwrap_or_else(|_| match ending.get() {
-                _ if is_full => Err(error!(
-                    Overloaded,
-                    "the limit of {QUEUED_COMMANDS} calls that wait for the store has been reached"
-                )),
-                Some(Err(cause)) if cause.kind() == ErrorKind::Unavailable => Err(cause.clone()),
-                Some(Err(_)) => Err(error!(Unavailable, "the server's store has failed")),
-                _ => Err(stopping()),
-            })
-        }
+        _ = queue.send(Task::Apply(Job { lane, pace, apply, _place }));
     }
 
     pub fn run<T, J>(
@@ -137,13 +132,17 @@ impl Committer {
         T: Send + 'static,
         J: FnOnce(&mut Bank) -> Result<T> + Send + 'static,
     {
-        self.submit(lane, pace, job, |outcome, _| outcome)
+        let (deliver, reply) = awaited();
+        self.submit(lane, pace, job, |durable| deliver(durable.and_then(|(outcome, _)| outcome)));
+        reply
     }
 
     /// The run's records after every job that has been submitted for it so far. Of other runs, only
     /// what a list shows is sure to be whole.
     pub async fn view(&self, lane: Lane) -> Result<View> {
-        self.submit(lane, Pace::Quick, |_| (), |(), view| Ok(view())).await
+        let (deliver, reply) = awaited();
+        self.submit(lane, Pace::Quick, |_| (), |durable| deliver(durable.map(|((), view)| view())));
+        reply.await
     }
 
     /// Lets the store [look after its disk](Store::tidy).
@@ -193,6 +192,29 @@ impl Committer {
 
 pub fn stopping() -> Error {
     error!(Unavailable, "the server is stopping")
+}
+
+/// Turns an outcome that is delivered into one that is awaited.
+pub fn awaited<T>() -> (impl FnOnce(Result<T>), impl Future<Output = Result<T>>) {
+    let (send, outcome) = oneshot::channel();
+    (|it| _ = send.send(it), async { outcome.await.unwrap_or_else(|_| Err(stopping())) })
+}
+
+impl<A, F: FnOnce(Durable<A>)> Promise<A, F> {
+    fn keep(mut self, durable: Durable<A>) {
+        self.finish.take().expect("it is kept once")(durable);
+    }
+}
+
+impl<A, F: FnOnce(Durable<A>)> Drop for Promise<A, F> {
+    fn drop(&mut self) {
+        let Some(finish) = self.finish.take() else { return };
+        finish(Err(match self.ending.get() {
+            Some(Err(cause)) if cause.kind() == ErrorKind::Unavailable => cause.clone(),
+            Some(Err(_)) => error!(Unavailable, "the server's store has failed"),
+            _ => stopping(),
+        }));
+    }
 }
 
 impl Task {

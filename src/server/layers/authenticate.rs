@@ -5,9 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use http::HeaderValue;
 use http::header::AUTHORIZATION;
-use tonic::Status;
 
-use super::{Next, Request, Response};
 use crate::base::error::{Result, ensure, error};
 use crate::server::access::{Principal, Tokens};
 use crate::server::credentials;
@@ -15,33 +13,28 @@ use crate::server::link::Link;
 use crate::server::methods::Method;
 use crate::server::origin::{Origin, Route};
 
-pub async fn authenticate(
-    credentials: credentials::Current,
-    mut request: Request,
-    next: Next,
-) -> Result<Response, Status> {
-    let method = Method::at(request.uri().path());
+pub fn authenticate<B>(
+    credentials: &credentials::Current,
+    method: &Method,
+    link: &Arc<Link>,
+    request: &mut http::Request<B>,
+) -> Result<()> {
     let mut authorization = request.headers_mut().remove(AUTHORIZATION);
     authorization.iter_mut().for_each(|value| value.set_sensitive(true));
-    if let Some(least) = method.role {
-        let link = Link::of(&request).clone();
-        let principal = match &credentials.borrow().tokens {
-            Some(tokens) => bearer(tokens, authorization.as_ref())?,
-            None => without_token(&link),
-        };
-        let Principal { name, role, .. } = &*principal;
-        if *role < least {
-            let method = method.name;
-            let refusal = error!(
-                PermissionDenied,
-                "{method} needs the role {least}, and the token {name:?} has the role {role}"
-            );
-            return Err(refusal.into());
-        }
-        let route = Route::from_headers(request.headers());
-        request.extensions_mut().insert(Arc::new(Origin { principal, link, authorization, route }));
-    }
-    Ok(next.run(request).await)
+    let Some(least) = method.role else { return Ok(()) };
+    let principal = match &credentials.borrow().tokens {
+        Some(tokens) => bearer(tokens, authorization.as_ref())?,
+        None => without_token(link),
+    };
+    let (method, Principal { name, role, .. }) = (method.name, &*principal);
+    ensure!(
+        *role >= least,
+        PermissionDenied,
+        "{method} needs the role {least}, and the token {name:?} has the role {role}"
+    );
+    let (link, route) = (link.clone(), Route::from_headers(request.headers()));
+    request.extensions_mut().insert(Arc::new(Origin { principal, link, authorization, route }));
+    Ok(())
 }
 
 fn bearer(tokens: &Tokens, header: Option<&HeaderValue>) -> Result<Arc<Principal>> {

@@ -7,33 +7,31 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::Frame;
-use http_body_util::BodyExt;
 use tokio::time::{Sleep, sleep};
+use tonic::Status;
 use tonic::body::Body;
-use tonic::{Code, Status};
 
+use super::Frames;
 use super::framing::{Framing, Largest};
-use super::{Next, Request, Response, code_in};
 use crate::base::error::{Result, ensure, error};
 use crate::base::limits::{MESSAGE_FIELDS, STALL};
 use crate::server::link::Link;
 use crate::server::methods::Method;
 use crate::server::quota::Share;
-use crate::wire::refusal_in;
 
 /// Less than this is not counted, so that small calls go on however much the large ones hold.
 const SMALL_BYTES: usize = 16 << 10;
 
 /// What a call has taken, kept until its response has ended.
-struct Holdings {
+pub struct Holdings {
+    method: &'static Method,
+    link: Arc<Link>,
     _place: Share,
     request_bytes: Mutex<Option<Share>>,
 }
 
-struct BoundedRequest {
-    body: Body,
-    method: &'static Method,
-    link: Arc<Link>,
+struct BoundedRequest<B> {
+    body: B,
     holdings: Arc<Holdings>,
     framing: Framing,
     /// So far in the call or, in a conversation, in the message.
@@ -41,74 +39,47 @@ struct BoundedRequest {
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-pub async fn bound((): (), request: Request, next: Next) -> Result<Response, Status> {
-    let (method, link) = (Method::at(request.uri().path()), Link::of(&request).clone());
-    let calls = if method.role.is_some() { &link.calls } else { &link.public_calls };
-    let holdings = Arc::new(Holdings { _place: calls.take(1)?, request_bytes: None.into() });
-    let request = request.map(|body| {
-        let (link, holdings, framing) = (link.clone(), holdings.clone(), Framing::default());
-        Body::new(BoundedRequest {
-            body,
-            method,
-            link,
-            holdings,
-            framing,
-            received: 0,
-            stall: None,
-        })
-    });
-    let response = next.run(request).await;
-    check_decoded(&response)?;
-    Ok(response.map(|body| {
-        Body::new(body.map_frame(move |frame| {
-            let _until_the_end = &holdings;
-            count_until_read(frame, &link)
-        }))
-    }))
+struct Counted {
+    data: Bytes,
+    _share: Share,
 }
 
-/// tonic reports a request that it cannot decode as INTERNAL, which would invite a retry.
-fn check_decoded(response: &Response) -> Result<()> {
-    if code_in(response.headers()) == Some(Code::Internal)
-        && let Some(status) = Status::from_header_map(response.headers())
-    {
-        let cause = status.message();
-        ensure!(
-            refusal_in(&status).is_some(),
-            InvalidArgument,
-            "the request is malformed: {cause}"
-        );
-    }
-    Ok(())
-}
-
-/// HTTP/2 keeps a frame until the peer has room for it, and the share lasts just as long.
-fn count_until_read(frame: Frame<Bytes>, link: &Link) -> Frame<Bytes> {
-    struct Counted {
-        data: Bytes,
-        _share: Share,
-    }
-    impl AsRef<[u8]> for Counted {
-        fn as_ref(&self) -> &[u8] {
-            &self.data
-        }
+impl Holdings {
+    pub fn take(method: &'static Method, link: &Arc<Link>) -> Result<Arc<Self>> {
+        let calls = if method.role.is_some() { &link.calls } else { &link.public_calls };
+        let (link, _place) = (link.clone(), calls.take(1)?);
+        Ok(Arc::new(Self { method, link, _place, request_bytes: None.into() }))
     }
 
-    let Some(data) = frame.data_ref().filter(|data| data.len() > SMALL_BYTES) else { return frame };
-    match link.unread_bytes.take(data.len()) {
-        Ok(_share) => Frame::data(Bytes::from_owner(Counted { data: data.clone(), _share })),
-        // Not a refusal, since the call has taken effect.
-        Err(cause) => {
-            let mut trailers = http::HeaderMap::new();
-            _ = Status::from(error!(Unavailable, "{cause}")).add_header(&mut trailers);
-            Frame::trailers(trailers)
+    pub fn bound(self: &Arc<Self>, body: impl Frames) -> Body {
+        let (holdings, framing) = (self.clone(), Framing::default());
+        Body::new(BoundedRequest { body, holdings, framing, received: 0, stall: None })
+    }
+
+    /// HTTP/2 keeps a frame until the peer has room for it, and the share lasts just as long.
+    pub fn count_until_read(&self, frame: Frame<Bytes>) -> Frame<Bytes> {
+        let Some(data) = frame.data_ref().filter(|it| it.len() > SMALL_BYTES) else { return frame };
+        match self.link.unread_bytes.take(data.len()) {
+            Ok(_share) => Frame::data(Bytes::from_owner(Counted { data: data.clone(), _share })),
+            // Not a refusal, since the call has taken effect.
+            Err(cause) => {
+                let mut trailers = http::HeaderMap::new();
+                _ = Status::from(error!(Unavailable, "{cause}")).add_header(&mut trailers);
+                Frame::trailers(trailers)
+            }
         }
     }
 }
 
-impl BoundedRequest {
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+impl<B> BoundedRequest<B> {
     fn count(&mut self, data: &[u8]) -> Result<()> {
-        let Method { name, message_bytes: limit, is_conversation, .. } = *self.method;
+        let Method { name, message_bytes: limit, is_conversation, .. } = *self.holdings.method;
         let Largest { bytes: longest, fields } = self.framing.advance(data);
         ensure!(
             fields <= MESSAGE_FIELDS,
@@ -132,13 +103,13 @@ impl BoundedRequest {
         match &mut *held {
             Some(share) if self.received >= before => share.grow(self.received - before)?,
             _ if self.received <= SMALL_BYTES => *held = None,
-            _ => *held = Some(self.link.held_bytes.take(self.received)?),
+            _ => *held = Some(self.holdings.link.held_bytes.take(self.received)?),
         }
         Ok(())
     }
 }
 
-impl http_body::Body for BoundedRequest {
+impl<B: Frames> http_body::Body for BoundedRequest<B> {
     type Data = Bytes;
     type Error = Status;
 
@@ -153,7 +124,7 @@ impl http_body::Body for BoundedRequest {
             }
             return Poll::Ready(next);
         }
-        if self.method.is_conversation && self.framing.partial_bytes().is_none() {
+        if self.holdings.method.is_conversation && self.framing.partial_bytes().is_none() {
             return Poll::Pending;
         }
         ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL))).as_mut().poll(context));

@@ -12,9 +12,8 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::framing::first_message;
-use super::{Next, Request, Response};
+use super::{Request, Response, Routes};
 use crate::server::hosts::{Hosts, Place};
-use crate::server::methods::Method;
 use crate::server::origin::Origin;
 
 /// What every request about a run starts with.
@@ -26,25 +25,23 @@ struct Addressed {
 
 pub async fn forward(
     hosts: Arc<dyn Hosts>,
+    routes: Arc<Routes>,
     request: Request,
-    next: Next,
 ) -> Result<Response, Status> {
-    if !Method::at(request.uri().path()).is_about_one_run {
-        return Ok(next.run(request).await);
-    }
     let (head, mut body) = request.into_parts();
     let start = read_first_message(&mut body).await?;
     let addressed = first_message(&start).and_then(|message| Addressed::decode(message).ok());
     let whole = stream::iter([Ok(Frame::data(start))]).chain(BodyStream::new(body));
     let request = Request::from_parts(head, Body::new(StreamBody::new(whole)));
-    // The service says what is wrong with it.
-    let Some(Addressed { run }) = addressed else { return Ok(next.run(request).await) };
-
     let origin = Origin::of(request.extensions()).clone();
-    match hosts.locate_for(&origin, &run).await? {
-        Place::Here(_) => Ok(next.run(request).await),
-        Place::At(owner) => Ok(owner.pass_on(request, &origin).await?),
+    // If it names no run, the service says what is wrong with it.
+    if let Some(Addressed { run }) = addressed
+        && let Place::At(owner) = hosts.locate_for(&origin, &run).await?
+    {
+        return Ok(owner.pass_on(request, &origin).await?);
     }
+    let Ok(response) = routes.call(request).await;
+    Ok(response)
 }
 
 /// Reads at least that far, unless the body ends first.

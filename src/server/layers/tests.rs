@@ -13,14 +13,15 @@ use prost::Message;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, yield_now};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::Code;
 
 use super::fields::FieldCounter;
 use super::framing::Framing;
+use super::routes::Handler;
 use super::*;
 use crate::base::limits::{CALLS_PER_CONNECTION, MESSAGE_BYTES, STALL, UNREAD_BYTES};
 use crate::base::testing::seeded;
-use crate::server::link::{Capacity, Link};
+use crate::server::credentials::Credentials;
+use crate::server::link::Capacity;
 use crate::wire::pb;
 
 const UNARY: &str = "/seedbank.v1.GeneratorService/SetState";
@@ -35,20 +36,24 @@ fn link(capacity: &Capacity) -> Arc<Link> {
     capacity.admit(([127, 0, 0, 1], 1).into()).unwrap().into()
 }
 
-fn call(link: &Arc<Link>, path: &str, reply_bytes: usize) -> Caller {
-    let service = service_fn(move |mut request: Request| async move {
-        while let Some(frame) = request.body_mut().frame().await {
-            if let Err(status) = frame {
-                return Ok(status.into_http());
+fn call(link: &Arc<Link>, path: &'static str, reply_bytes: usize) -> Caller {
+    let service: Handler = Box::new(move |mut request| {
+        Box::pin(async move {
+            while let Some(frame) = request.body_mut().frame().await {
+                if let Err(status) = frame {
+                    return Ok(status.into_http());
+                }
             }
-        }
-        Ok(Response::new(Body::new(Full::new(Bytes::from(vec![0; reply_bytes])))))
+            Ok(Response::new(Body::new(Full::new(Bytes::from(vec![0; reply_bytes])))))
+        })
     });
+    let routes = Routes(vec![(path.split('/').nth(1).unwrap(), service)]).into();
+    let metrics = Metrics::new("none").into();
+    let stack = Stack { routes, metrics, credentials: Credentials::none(), cluster: None };
     let (frames, body) = mpsc::unbounded_channel();
-    let body = Body::new(StreamBody::new(UnboundedReceiverStream::new(body)));
-    let request = http::Request::builder().uri(path).extension(link.clone()).body(body).unwrap();
-    let bounded = around((), bound::bound).layer(Stack::new(service));
-    Caller { frames, response: tokio::spawn(bounded.oneshot(request).map(Result::unwrap)) }
+    let body = StreamBody::new(UnboundedReceiverStream::new(body));
+    let response = stack.answer(link, http::Request::builder().uri(path).body(body).unwrap());
+    Caller { frames, response: tokio::spawn(response.map(|it| it.map(Body::new))) }
 }
 
 /// The start of a message of `length` bytes.

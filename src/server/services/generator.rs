@@ -2,7 +2,7 @@
 
 use tonic::{Request, Response, Streaming};
 
-use super::{Service, reservations};
+use super::{Service, conversation, reservations};
 use crate::bank::machine::{Page, PageRequest, RunTransaction};
 use crate::model::GeneratorId;
 use crate::server::calls::Answer;
@@ -94,14 +94,14 @@ impl GeneratorService for Service {
         Ok(Response::new(reply))
     }
 
-    type ReserveStreamStream = reservations::Replies;
+    type ReserveStreamStream = conversation::Replies;
 
     async fn reserve_stream(
         &self,
         request: Request<Streaming<ReserveStreamRequest>>,
     ) -> Answer<Self::ReserveStreamStream> {
         let (call, messages) = self.calls.accept(request);
-        Ok(Response::new(reservations::stream(self, call, messages)))
+        Ok(Response::new(conversation::start(self, call, messages)))
     }
 
     async fn retire_keys(&self, request: Request<RetireKeysRequest>) -> Answer<RetireKeysResponse> {

@@ -3,6 +3,7 @@
 pub mod audit;
 mod checkpoint;
 mod collective;
+mod conversation;
 mod derivation;
 mod device;
 mod download;
@@ -18,9 +19,9 @@ use std::sync::Arc;
 
 use gatherings::Gatherings;
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
 
 use super::health::Health;
+use super::layers::Routes;
 use super::metrics::Metrics;
 use crate::bank::machine::{Claim, Contribution};
 use crate::base::limits::LARGE_MESSAGE_BYTES;
@@ -57,15 +58,15 @@ pub fn all(
     // Each method's own limit has been applied by then.
     let most = LARGE_MESSAGE_BYTES;
     public(health)
-        .add_service(GeneratorServiceServer::new(service.clone()).max_decoding_message_size(most))
-        .add_service(DeviceServiceServer::new(service.clone()).max_decoding_message_size(most))
-        .add_service(SnapshotServiceServer::new(service.clone()).max_decoding_message_size(most))
-        .add_service(CheckpointServiceServer::new(service.clone()))
-        .add_service(AuditServiceServer::new(service.clone()))
-        .add_service(DerivationServiceServer::new(service.clone()))
-        .add_service(SampleServiceServer::new(service.clone()))
-        .add_service(RunServiceServer::new(service.clone()))
-        .add_service(SessionServiceServer::new(service))
+        .with(GeneratorServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .with(DeviceServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .with(SnapshotServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .with(CheckpointServiceServer::new(service.clone()))
+        .with(AuditServiceServer::new(service.clone()))
+        .with(DerivationServiceServer::new(service.clone()))
+        .with(SampleServiceServer::new(service.clone()))
+        .with(RunServiceServer::new(service.clone()))
+        .with(SessionServiceServer::new(service))
 }
 
 /// Health and reflection.
@@ -83,7 +84,8 @@ pub fn public(health: &Health) -> Routes {
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let built_in = "the descriptors come from the build";
-    Routes::new(health.service())
-        .add_service(reflection().build_v1().expect(built_in))
-        .add_service(reflection().build_v1alpha().expect(built_in))
+    Routes::default()
+        .with(health.service())
+        .with(reflection().build_v1().expect(built_in))
+        .with(reflection().build_v1alpha().expect(built_in))
 }

@@ -1,36 +1,14 @@
-//! The three ways to reserve: one, a batch, and a stream.
+//! The three ways to reserve: one, a batch, and a message of a [stream](super::conversation).
 
-use std::sync::Arc;
-use std::time::Instant;
-
-use futures_util::future::{Either, ready};
-use futures_util::stream::{self, BoxStream, StreamExt};
-use prost::Message;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tonic::{Code, Status, Streaming};
-
-use super::Service;
 use crate::bank::machine::RunTransaction;
-use crate::base::error::{ErrorKind, Result, ensure};
+use crate::base::error::{Result, ensure};
 use crate::base::limits::BATCH_LENGTH;
 use crate::model::Reservation;
-use crate::server::calls::Call;
-use crate::server::committer::{Pace, stopping};
-use crate::server::hosts::Place;
-use crate::server::methods::RESERVE_STREAM;
-use crate::server::metrics::Metrics;
-use crate::server::peer::Relay;
+use crate::server::committer::Pace;
 use crate::wire::{generator_id, pb};
 
-/// A stream is read no further while this many of its messages, or this many of its bytes, are
-/// unanswered. That is all that a caller who never reads can make the server hold.
-const STREAM_DEPTH: usize = 32;
-const STREAM_BYTES: usize = 256 << 10;
 /// The most requests that count as a quick job.
 const QUICK_LENGTH: usize = 1024;
-
-type Reply = Result<pb::ReserveStreamResponse, Status>;
-pub type Replies = BoxStream<'static, Reply>;
 
 pub fn pace(requests: &[pb::ReservationRequest]) -> Pace {
     if requests.len() <= QUICK_LENGTH { Pace::Quick } else { Pace::Slow }
@@ -59,7 +37,7 @@ pub fn batch(
     Ok(pb::ReserveBatchResponse { reservations, ..Default::default() })
 }
 
-fn message(
+pub fn message(
     run: &mut RunTransaction,
     message: pb::ReserveStreamRequest,
 ) -> Result<pb::ReserveStreamResponse> {
@@ -92,89 +70,4 @@ fn reserve_each(
         }
     }
     Ok(outcomes)
-}
-
-pub fn stream(
-    service: &Service,
-    call: Call,
-    messages: Streaming<pb::ReserveStreamRequest>,
-) -> Replies {
-    let (stop, metrics) = (service.stopping.child_token(), service.metrics.clone());
-    let room = Semaphore::new(STREAM_BYTES).into();
-    let conversation = Box::new(Conversation { call, messages, room, relay: Relay::default() });
-    let queued = stream::unfold(conversation, |mut conversation| async move {
-        conversation.enqueue_next().await.map(|reply| (reply, conversation))
-    });
-    let replies = queued.take_until(stop.clone().cancelled_owned()).buffered(STREAM_DEPTH);
-    let replies = replies.map(move |answered| answered?.into_reply(&metrics));
-    // An OK status would tell the caller that every message it sent has been answered.
-    let cut_short =
-        stream::once(async move { stop.is_cancelled().then(|| Err(stopping().into())) });
-    replies.chain(cut_short.flat_map(stream::iter)).boxed()
-}
-
-struct Conversation {
-    call: Call,
-    messages: Streaming<pb::ReserveStreamRequest>,
-    room: Arc<Semaphore>,
-    relay: Relay,
-}
-
-struct Answered {
-    outcome: Result<pb::ReserveStreamResponse>,
-    started: Instant,
-    is_relayed: bool,
-    _room: OwnedSemaphorePermit,
-}
-
-impl Conversation {
-    /// Queues a message behind those before it, and returns its future reply.
-    async fn enqueue_next(
-        &mut self,
-    ) -> Option<impl Future<Output = Result<Answered, Status>> + use<>> {
-        let request = match self.messages.message().await.transpose()? {
-            Ok(request) => request,
-            Err(broken) => return Some(Either::Left(ready(Err(broken)))),
-        };
-        let (started, bytes) = (Instant::now(), request.encoded_len().min(STREAM_BYTES) as u32);
-        let _room = self.room.clone().acquire_many_owned(bytes).await.expect("it is never closed");
-        let place = self.call.locate(&request.run).await;
-        let is_relayed = matches!(place, Ok(Place::At(_)));
-        let outcome = match place {
-            Ok(Place::Here(committer)) => Either::Left(self.call.submit(
-                &committer,
-                pace(&request.requests),
-                request,
-                message,
-            )),
-            Ok(Place::At(owner)) => {
-                let relayed = Box::pin(self.relay.exchange(owner, &self.call.origin, request));
-                Either::Right(ready(relayed.await))
-            }
-            Err(refusal) => Either::Right(ready(Err(refusal))),
-        };
-        Some(Either::Right(async move {
-            Ok(Answered { outcome: outcome.await, started, is_relayed, _room })
-        }))
-    }
-}
-
-impl Answered {
-    fn into_reply(self, metrics: &Metrics) -> Reply {
-        let reply = match self.outcome {
-            Ok(reply) => reply,
-            Err(cause) if cause.kind() == ErrorKind::Unavailable => return Err(cause.into()),
-            Err(cause) => {
-                pb::ReserveStreamResponse { refusal: Some(cause.into()), ..Default::default() }
-            }
-        };
-        let code = reply.refusal.as_ref().map_or(Code::Ok, |refusal| refusal.code.into());
-        metrics.record(&RESERVE_STREAM, code, Some(self.started.elapsed()));
-        if !self.is_relayed {
-            metrics
-                .reservations
-                .inc_by(reply.results.iter().filter(|it| it.is_range()).count() as u64);
-        }
-        Ok(reply)
-    }
 }
