@@ -20,6 +20,8 @@ use crate::wire::{Reply, pb, required};
 /// How often a member that waits looks at the run, which may have been restored meanwhile. A retry
 /// that arrives just as its first attempt is being applied also finds its reply that way.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
+/// The members of a larger job look less often, or their looks alone would keep the server busy.
+const LOOKS_AT_A_TIME: u32 = 1000;
 
 pub trait Collective: Clone + Send + Sync + 'static {
     type Input: Send + 'static;
@@ -85,11 +87,16 @@ impl Service {
             // In a task of its own, since the others depend on it even if this caller hangs up.
             tokio::spawn(caller.clone().answer(call.clone(), id, everyone));
         }
+        let pause = LOOK_AGAIN * caller.member.count().div_ceil(LOOKS_AT_A_TIME);
         while Instant::now() < caller.deadline {
             tokio::select! {
                 reply = waiting.reply() => return reply,
                 () = self.stopping.cancelled() => return Err(stopping()),
-                () = sleep_until(caller.deadline.min(Instant::now() + LOOK_AGAIN)) => {}
+                () = sleep_until(caller.deadline.min(Instant::now() + pause)) => {}
+            }
+            // Looks would pile up behind the call, and then each read a reply that is on its way.
+            if waiting.is_being_answered() {
+                return waiting.reply().await;
             }
             if let Standing::Answered(reply) = caller.standing(&call).await? {
                 return Ok(reply);

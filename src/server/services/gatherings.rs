@@ -92,6 +92,10 @@ impl<Input, Reply> Waiting<Input, Reply> {
         (&mut self.reply).await.unwrap_or_else(|_| Err(stopping()))
     }
 
+    pub fn is_being_answered(&self) -> bool {
+        !self.gatherings.lock().contains_key(&self.id)
+    }
+
     /// Fails the gathering for all who have arrived, unless it is already being answered.
     pub fn call_off(&mut self, token: u64) {
         let mut open = self.gatherings.lock();
