@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         // A retry is recognized by the hash of its encoding, which must not vary.
         .btree_map(".")
         .bytes(".")
+        .codec_path("super::Codec")
         .compile_fds(descriptors)?;
     Ok(())
 }

@@ -16,6 +16,8 @@ use tower::service_fn;
 
 #[allow(dead_code, clippy::all)]
 mod pb {
+    use tonic_prost::ProstCodec as Codec;
+
     tonic::include_proto!("seedbank.v1");
 }
 

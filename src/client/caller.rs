@@ -6,7 +6,6 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tonic::{Status, client::Grpc};
-use tonic_prost::ProstCodec;
 
 use super::connection::Connection;
 use super::server_channel::ServerChannel;
@@ -170,5 +169,5 @@ pub async fn unary<Q: Request>(server: Arc<ServerChannel>, request: Q) -> Result
     let path = format!("/{}/{}", Q::SERVICE, Q::METHOD).try_into().expect("names are ASCII");
     let mut grpc = Grpc::new(server.channel()).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
-    Ok(grpc.unary(server.request(request), path, ProstCodec::default()).await?.into_inner())
+    Ok(grpc.unary(server.request(request), path, pb::Codec::default()).await?.into_inner())
 }

@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::Status;
 
 use super::layers::Stack;
@@ -133,7 +133,7 @@ impl Grpc {
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         link: Link,
     ) {
-        let (link, is_used) = (Arc::new(link), AtomicBool::new(false));
+        let (link, is_used) = (Arc::new(link), Arc::new(AtomicBool::new(false)));
         let service = service_fn(|request: http::Request<Incoming>| {
             is_used.store(true, Relaxed);
             let request = request.map(|body| body.map_err(|it| Status::from_error(it.into())));
@@ -147,20 +147,21 @@ impl Grpc {
             .max_concurrent_streams(2 * CALLS_PER_CONNECTION as u32)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(stream), service);
+        let (is_used, link) = (is_used.clone(), link.clone());
         // A call cannot be cancelled from here, and only closing frees what HTTP/2 has queued.
-        let neglected = async {
+        let neglected = async move {
             sleep(STALL).await;
             if is_used.load(Relaxed) {
                 link.unread_bytes.stuck_for(STALL).await;
             }
         };
-        // A token of its own, since all would contend for the lock of a shared one at each poll.
-        let (mut connection, stopping) = (pin!(connection), self.stopping.child_token());
+        // In a task of its own, or it would be polled for every frame.
+        let closing = tokio::spawn(self.stopping.clone().run_until_cancelled_owned(neglected));
+        let mut connection = pin!(connection);
         tokio::select! {
             biased;
             _ = &mut connection => return,
-            () = stopping.cancelled() => {}
-            () = neglected => {}
+            _ = AbortOnDropHandle::new(closing) => {}
         }
         connection.as_mut().graceful_shutdown();
         _ = timeout(DRAIN, connection).await;

@@ -1,6 +1,7 @@
 //! What server and client share: the gRPC messages, their translation to the model, and TLS.
 
 mod call;
+mod codec;
 mod convert;
 mod draws;
 mod endpoint;
@@ -20,6 +21,8 @@ pub use status::{refusal_in, root_cause};
 
 #[allow(missing_docs, clippy::all)]
 pub mod pb {
+    pub use super::codec::SmallCodec as Codec;
+
     tonic::include_proto!("seedbank.v1");
 
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");

@@ -14,6 +14,8 @@ use crate::harness::{AWKWARD_SEEDS, Server};
 
 #[allow(dead_code, clippy::all)]
 pub mod pb {
+    use tonic_prost::ProstCodec as Codec;
+
     tonic::include_proto!("seedbank.v1");
 }
 

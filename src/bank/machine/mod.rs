@@ -74,6 +74,12 @@ impl<'s> Bank<'s> {
         self
     }
 
+    /// Goes on from changes that have not been stored yet.
+    pub fn after(mut self, changes: Changes) -> Self {
+        self.txn.changes = changes;
+        self
+    }
+
     pub fn run(&mut self, name: &str) -> Result<RunTransaction<'_, 's>> {
         let name = run_name(name)?;
         Ok(RunTransaction {

@@ -17,7 +17,7 @@ const END: u8 = 0;
 const INTEGER: u8 = 1;
 const TEXT: u8 = 2;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct RowKey(Buffer);
 
 /// A reservation makes two dozen of these, nearly always short enough for the stack.

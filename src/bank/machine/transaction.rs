@@ -1,12 +1,13 @@
 //! Typed reads and writes that are not yet durable, and can be taken back.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use itertools::Itertools;
 
 use super::overlay::{Changes, Overlay, Records};
-use super::records::{Record, Session, SessionCount};
+use super::records::{Generator, Header, Node, Record, Session, SessionCount};
 use super::row_key::{Rest, RowKey, first_key_past};
 use crate::base::error::{Error, Result, ensure, error};
 
@@ -15,9 +16,11 @@ const REWRITE_BYTES: usize = 1 << 20;
 
 pub struct Transaction<'s> {
     stored: &'s dyn Records,
-    changes: Changes,
+    pub changes: Changes,
     /// For each write, what `changes` held for its key before.
     undo: Vec<(Bytes, Option<Option<Bytes>>)>,
+    /// The last lookup in each of the tables that most commands read and few write.
+    last_found: RefCell<BTreeMap<u8, (RowKey, Option<Bytes>)>>,
     /// The first failed read or broken invariant. It is kept here so that no caller can mistake it for a refusal
     /// and carry on.
     fault: OnceCell<Error>,
@@ -32,12 +35,15 @@ pub struct Savepoint(usize);
 
 impl<'s> Transaction<'s> {
     pub fn new(stored: &'s dyn Records) -> Self {
-        let (changes, undo, fault) = Default::default();
-        Self { stored, changes, undo, fault, room: u64::MAX, written_bytes: 0 }
+        let (changes, undo, last_found, fault) = Default::default();
+        Self { stored, changes, undo, last_found, fault, room: u64::MAX, written_bytes: 0 }
     }
 
     pub fn get<R: Record>(&self, row: &RowKey) -> Result<Option<R>> {
-        let found = self.overlay().get(&row.in_table::<R>());
+        let found = match R::TABLE {
+            Header::TABLE | Generator::TABLE | Node::TABLE => self.find_again::<R>(row),
+            _ => self.overlay().get(&row.in_table::<R>()),
+        };
         self.note_fault(found.and_then(|value| value.map(decode).transpose()))
     }
 
@@ -132,6 +138,7 @@ impl<'s> Transaction<'s> {
 
     pub fn roll_back(&mut self, savepoint: Savepoint) {
         for (key, before) in self.undo.drain(savepoint.0..).rev() {
+            self.last_found.get_mut().remove(&key[0]);
             match before {
                 Some(value) => self.changes.insert(key, value),
                 None => self.changes.remove(&key),
@@ -143,7 +150,18 @@ impl<'s> Transaction<'s> {
         self.fault.into_inner().map_or(Ok(self.changes), Err)
     }
 
+    fn find_again<R: Record>(&self, row: &RowKey) -> Result<Option<Bytes>> {
+        let mut last_found = self.last_found.borrow_mut();
+        if let Some((_, found)) = last_found.get(&R::TABLE).filter(|(last, _)| last == row) {
+            return Ok(found.clone());
+        }
+        let found = self.overlay().get(&row.in_table::<R>())?;
+        last_found.insert(R::TABLE, (row.clone(), found.clone()));
+        Ok(found)
+    }
+
     fn write(&mut self, key: Bytes, value: Option<Bytes>) {
+        self.last_found.get_mut().remove(&key[0]);
         self.written_bytes += value.as_ref().map_or(0, |it| (key.len() + it.len()) as u64);
         let before = self.changes.insert(key.clone(), value);
         self.undo.push((key, before));

@@ -11,10 +11,9 @@ use tokio::time::timeout_at;
 use super::Task;
 
 const GROUP_LENGTH: usize = 1024;
-/// The longest that a group lets other tasks go first.
+/// The longest that a group stays open for tasks that keep coming.
 const GATHERING_TIME: Duration = Duration::from_millis(2);
-/// A yield that takes longer than this has found other tasks to run.
-const IDLE_YIELD: Duration = Duration::from_micros(15);
+/// The longest that it waits for tasks that have not been sent yet.
 const LONGEST_LINGER: Duration = Duration::from_millis(3);
 /// Timers count in milliseconds, so a wait that is shorter than this is spent yielding.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
@@ -22,58 +21,63 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
 pub struct Inbox {
     tasks: mpsc::UnboundedReceiver<Task>,
     pub waiting: VecDeque<Task>,
-    /// How many tasks to expect, and how long they are worth waiting for.
-    outlook: (usize, Duration),
+    /// How many tasks the group may expect.
+    expected: usize,
+    /// How much longer they are worth waiting for.
+    patience: Duration,
+    closes: Instant,
 }
 
 impl Inbox {
     pub fn new(tasks: mpsc::UnboundedReceiver<Task>) -> Self {
-        Self { tasks, waiting: VecDeque::new(), outlook: Default::default() }
+        let (waiting, expected, patience) = Default::default();
+        Self { tasks, waiting, expected, patience, closes: Instant::now() }
     }
 
     /// Callers who have just been answered tend to be back soon. Unless the next group waits for
     /// them, busy callers settle into two groups that take turns, and pay for twice the commits.
     pub fn note_commit(&mut self, answered: usize, took: Duration) {
-        let callers = answered + self.waiting.len() + self.tasks.len();
-        self.outlook = (GROUP_LENGTH.min(callers * 9 / 10), LONGEST_LINGER.min(took * 3 / 4));
+        self.expected = (answered + self.waiting.len() + self.tasks.len()) * 9 / 10;
+        self.patience = LONGEST_LINGER.min(took * 3 / 4);
     }
 
-    /// A lone caller waits for nobody.
-    pub async fn gather(&mut self, may_be_empty: bool) {
+    pub async fn open_group(&mut self, may_be_empty: bool) {
         if self.waiting.is_empty() && !may_be_empty {
             self.waiting.push_back(self.tasks.recv().await.unwrap_or(Task::Stop(Ok(()))));
-        }
-        self.let_others_run().await;
-        self.linger().await;
-    }
-
-    /// They send the last group's replies, and read the requests that have already come.
-    async fn let_others_run(&mut self) {
-        let started = Instant::now();
-        let mut yielded = started;
-        while self.waiting.len() < GROUP_LENGTH && yielded - started < GATHERING_TIME {
+        } else {
+            // The last group's replies go out first.
             yield_now().await;
-            let now = Instant::now();
-            if self.take_arrivals() == 0 && now - yielded < IDLE_YIELD {
-                break;
-            }
-            yielded = now;
         }
+        self.take_arrivals();
+        self.closes = Instant::now() + GATHERING_TIME + self.patience;
     }
 
-    async fn linger(&mut self) {
-        let (expected, patience) = self.outlook;
-        let deadline = Instant::now() + patience;
-        while self.waiting.len() < expected && Instant::now() < deadline {
-            if patience < SHORTEST_SLEEP {
+    /// Whether more tasks have come for a group that has `taken` so far. A lone caller waits for
+    /// nobody.
+    pub async fn has_more(&mut self, taken: usize) -> bool {
+        if taken >= GROUP_LENGTH || Instant::now() >= self.closes {
+            return false;
+        }
+        // One yield finds the connections that have requests, and the next lets them be read.
+        for _ in 0..2 {
+            yield_now().await;
+            if self.take_arrivals() > 0 {
+                return true;
+            }
+        }
+        let (mut now, before) = (Instant::now(), self.waiting.len());
+        let deadline = now + self.patience;
+        while self.waiting.len() == before && taken < self.expected && now < deadline {
+            if self.patience < SHORTEST_SLEEP {
                 yield_now().await;
-            } else if let Ok(Some(task)) = timeout_at(deadline.into(), self.tasks.recv()).await {
-                self.waiting.push_back(task);
-            } else {
-                break;
+            } else if let Ok(task) = timeout_at(deadline.into(), self.tasks.recv()).await {
+                self.waiting.extend(task);
             }
             self.take_arrivals();
+            now = Instant::now();
         }
+        self.patience = deadline - now;
+        self.waiting.len() > before
     }
 
     fn take_arrivals(&mut self) -> usize {

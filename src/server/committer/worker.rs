@@ -45,7 +45,7 @@ impl<S: Store> Worker<S> {
 
     async fn commit_groups(&mut self) -> Result<()> {
         loop {
-            self.inbox.gather(self.store.has_upkeep()).await;
+            self.inbox.open_group(self.store.has_upkeep()).await;
             match self.inbox.waiting.pop_front_if(|task| !task.joins_a_group()) {
                 Some(Task::Stop(Err(cause))) => return Err(cause),
                 Some(Task::Stop(Ok(()))) if self.lanes.is_empty() => {
@@ -61,12 +61,19 @@ impl<S: Store> Worker<S> {
         }
     }
 
+    /// Jobs are applied as they come, while their group is still waiting for the rest.
     async fn commit_group(&mut self) -> Result<()> {
         let is_slow = |task: &Task| matches!(task, Task::Apply(job) if job.pace == Pace::Slow);
-        let changes = match !S::IS_SHARED && self.inbox.waiting.iter().any(is_slow) {
-            true => blocking::in_place(|| self.apply_group())?,
-            false => self.apply_group()?,
-        };
+        let mut changes = Changes::new();
+        loop {
+            changes = match !S::IS_SHARED && self.inbox.waiting.iter().any(is_slow) {
+                true => blocking::in_place(|| self.apply(changes))?,
+                false => self.apply(changes)?,
+            };
+            if !self.inbox.waiting.is_empty() || !self.inbox.has_more(self.releases.len()).await {
+                break;
+            }
+        }
         let (writes, started) = (!changes.is_empty(), Instant::now());
         self.store.commit(changes).await?;
         let took = started.elapsed();
@@ -86,11 +93,12 @@ impl<S: Store> Worker<S> {
         Ok(())
     }
 
-    fn apply_group(&mut self) -> Result<Changes> {
+    fn apply(&mut self, earlier: Changes) -> Result<Changes> {
         let (mut entropy, started) = (entropy::next_u64, Instant::now());
         let (records, mut of_steps) = (self.store.records(), Vec::new());
-        let mut bank =
-            Bank::new(records, SystemTime::now(), &mut entropy).with_room(self.store.room());
+        let mut bank = Bank::new(records, SystemTime::now(), &mut entropy)
+            .with_room(self.store.room())
+            .after(earlier);
         while let Some(task) = self.inbox.waiting.pop_front_if(|task| task.joins_a_group()) {
             match task {
                 Task::Apply(job) => {

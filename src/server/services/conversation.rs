@@ -37,17 +37,22 @@ struct Answer {
 
 pub fn start(service: &Service, call: Call, messages: Streaming<ReserveStreamRequest>) -> Replies {
     let (first, next) = oneshot::channel();
-    let reading =
-        (service.stopping.child_token()).run_until_cancelled_owned(read(call, messages, first));
-    let reader = AbortOnDropHandle::new(tokio::spawn(reading));
+    let reader = AbortOnDropHandle::new(tokio::spawn(read(call, messages, first)));
+    // In a task of its own, or it would be polled for every message.
+    let watch = tokio::spawn(service.stopping.clone().run_until_cancelled_owned(reader));
+    let reader = AbortOnDropHandle::new(watch);
     let answers = stream::try_unfold((next, reader), async |(next, reader)| match next.await {
         Ok(Answer { outcome, next, started, is_relayed, _room }) => {
             Ok(Some(((outcome, started, is_relayed), (next, reader))))
         }
         // An OK status would tell the caller that every message it sent has been answered.
-        Err(_) => {
-            reader.await.ok().flatten().unwrap_or_else(|| Err(stopping().into())).map(|()| None)
-        }
+        Err(_) => reader
+            .await
+            .ok()
+            .flatten()
+            .and_then(Result::ok)
+            .unwrap_or_else(|| Err(stopping().into()))
+            .map(|()| None),
     });
 
     let handed_out = service.metrics.reservations.clone();
