@@ -12,8 +12,9 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use sha2::{Digest, Sha256};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
@@ -30,8 +31,12 @@ use crate::base::limits::{CALLS_PER_CONNECTION, STALL};
 pub const DRAIN: Duration = Duration::from_secs(3);
 /// After a failure to accept, which repeats at once while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
-/// How often to look for peers that vanished without closing their connections.
-const KEEPALIVE: Duration = Duration::from_secs(60);
+/// After a minute's silence, TCP looks whether a peer has vanished without closing its connection.
+/// HTTP/2's own pings would cost every frame a look at the clock.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(5))
+    .with_retries(4);
 /// All the workers of a job connect in the same instant. The kernel may allow fewer.
 const BACKLOG: u32 = 16_384;
 /// Several streams' windows, so that one that is held up does not stop the others.
@@ -113,6 +118,7 @@ impl Listener {
 impl Grpc {
     async fn secure(self, socket: TcpStream, mut link: Link) {
         _ = socket.set_nodelay(true);
+        _ = SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE);
         let tls = self.stack.credentials.borrow().tls.clone();
         let Some(tls) = tls else { return self.converse(socket, link).await };
         let handshake = self.stopping.run_until_cancelled(timeout(STALL, tls.accept(socket)));
@@ -140,8 +146,6 @@ impl Grpc {
             self.stack.answer(&link, request).map(Ok::<_, Infallible>)
         });
         let connection = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .keep_alive_interval(KEEPALIVE)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             // Above the quota, so that a caller is told of that instead of being kept waiting.
             .max_concurrent_streams(2 * CALLS_PER_CONNECTION as u32)

@@ -13,6 +13,8 @@ use crate::base::limits::{
 #[derive(Clone, Copy)]
 pub struct Method {
     pub name: &'static str,
+    /// Its own among those that [`at`](Self::at) gives, and below their [`count`](Self::count).
+    pub number: usize,
     /// The least that may call it, or none if it needs no token.
     pub role: Option<Role>,
     /// Whether its first message names a run, which the whole call is about.
@@ -22,8 +24,6 @@ pub struct Method {
     pub message_bytes: usize,
 }
 
-pub const RESERVE_STREAM: Method =
-    on_run(Worker, "ReserveStream").conversation().up_to(BATCH_MESSAGE_BYTES);
 const UNKNOWN: Method = on_run(Reader, "unknown").on_no_run();
 /// The protos are no secret, and grpcurl needs them to ask for health.
 const REFLECTION: &[Method] = &[public("ServerReflectionInfo").conversation()];
@@ -39,7 +39,7 @@ const SERVICES: &[(&str, &[Method])] = &[
             on_run(Operator, "DeleteGenerator"),
             on_run(Worker, "ReserveOffsets"),
             on_run(Worker, "ReserveBatch").up_to(BATCH_MESSAGE_BYTES),
-            RESERVE_STREAM,
+            on_run(Worker, "ReserveStream").conversation().up_to(BATCH_MESSAGE_BYTES),
             on_run(Worker, "RetireKeys"),
             on_run(Worker, "ManualSeed"),
             on_run(Worker, "Seed"),
@@ -104,23 +104,29 @@ const SERVICES: &[(&str, &[Method])] = &[
 
 const fn on_run(role: Role, name: &'static str) -> Method {
     let (role, message_bytes) = (Some(role), MESSAGE_BYTES);
-    Method { name, role, is_about_one_run: true, is_conversation: false, message_bytes }
+    Method { name, number: 0, role, is_about_one_run: true, is_conversation: false, message_bytes }
 }
 
 const fn public(name: &'static str) -> Method {
     Method { role: None, ..on_run(Reader, name).on_no_run().up_to(PUBLIC_MESSAGE_BYTES) }
 }
 
+static BY_PATH: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
+    let all = SERVICES.iter().flat_map(|(service, own)| own.iter().map(move |it| (service, *it)));
+    let entry = |((service, it), number): ((_, Method), _)| {
+        (format!("/{service}/{}", it.name), Method { number, ..it })
+    };
+    all.zip(UNKNOWN.number + 1..).map(entry).collect()
+});
+
 impl Method {
     /// Every other path is the one method `unknown`, so that no caller can add a metric's label.
     pub fn at(path: &str) -> &'static Self {
-        static BY_PATH: LazyLock<HashMap<String, &Method>> = LazyLock::new(|| {
-            let paths = |&(service, methods): &(&'static str, &'static [Method])| {
-                methods.iter().map(move |method| (format!("/{service}/{}", method.name), method))
-            };
-            SERVICES.iter().flat_map(paths).collect()
-        });
-        BY_PATH.get(path).copied().unwrap_or(&UNKNOWN)
+        BY_PATH.get(path).unwrap_or(&UNKNOWN)
+    }
+
+    pub fn count() -> usize {
+        BY_PATH.len() + 1
     }
 
     const fn on_no_run(self) -> Self {

@@ -1,6 +1,6 @@
 //! The Prometheus metrics. Every label comes from a fixed list, and none from a caller.
 
-use std::sync::Arc;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -48,7 +48,16 @@ struct ByOutcome {
     code: &'static str,
 }
 
+/// What nearly every call of a method counts in, kept so that its labels need no lookup.
+#[derive(Clone, Default)]
+struct Usual {
+    successes: OnceLock<Counter>,
+    seconds: OnceLock<Histogram>,
+}
+
 pub struct Metrics {
+    /// By the method's number.
+    usual: Vec<Usual>,
     requests: Family<ByOutcome, Counter>,
     request_seconds: Family<ByMethod, Histogram>,
     pub reservations: Counter,
@@ -84,6 +93,7 @@ impl Metrics {
         let store_bytes = Gauge::<f64, AtomicU64>::default();
         store_bytes.set(f64::NAN);
         Self {
+            usual: vec![Usual::default(); Method::count()],
             requests: new(all, "seedbank_requests", "Calls, and messages of reservation streams"),
             request_seconds: add(
                 all,
@@ -121,27 +131,15 @@ impl Metrics {
     }
 
     pub fn record(&self, method: &Method, code: Code, took: Option<Duration>) {
-        let method = method.name;
-        self.requests.get_or_create(&ByOutcome { method, code: CODES[code as usize] }).inc();
+        let (usual, method) = (&self.usual[method.number], method.name);
+        let count = |code| self.requests.get_or_create_owned(&ByOutcome { method, code });
+        match code {
+            Code::Ok => usual.successes.get_or_init(|| count(CODES[0])).inc(),
+            code => count(CODES[code as usize]).inc(),
+        };
         if let Some(took) = took {
-            self.request_seconds.get_or_create(&ByMethod { method }).observe(took.as_secs_f64());
-        }
-    }
-
-    /// As `record`, for many calls of one method. It looks up what a success counts in only once.
-    pub fn recorder(
-        self: Arc<Self>,
-        method: &'static Method,
-    ) -> impl Fn(Code, Duration) + Send + Sync {
-        let successes =
-            self.requests.get_or_create_owned(&ByOutcome { method: method.name, code: CODES[0] });
-        let seconds = self.request_seconds.get_or_create_owned(&ByMethod { method: method.name });
-        move |code, took| {
-            if code != Code::Ok {
-                return self.record(method, code, Some(took));
-            }
-            successes.inc();
-            seconds.observe(took.as_secs_f64());
+            let seconds = || self.request_seconds.get_or_create_owned(&ByMethod { method });
+            usual.seconds.get_or_init(seconds).observe(took.as_secs_f64());
         }
     }
 

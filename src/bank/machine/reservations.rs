@@ -3,7 +3,7 @@
 use super::RunTransaction;
 use super::records::{Counter, Key, RetiredPrefix};
 use super::row_key::RowKey;
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure, error};
 use crate::base::limits::KEYS_PER_STATE;
 use crate::model::names::check_key;
 use crate::model::{GeneratorId, Reservation, Reserve};
@@ -31,7 +31,7 @@ impl Dispenser<'_, '_, '_> {
                 return Ok(range);
             }
             if let Some(prefix) = run.retired_prefix_of(key, row, counter)? {
-                return Err(error!(KeyRetired, "key {key:?} of {id} was retired with {prefix:?}"));
+                bail!(KeyRetired, "key {key:?} of {id} was retired with {prefix:?}");
             }
             ensure!(!request.existing_only, NotFound, "{id} has no key {key:?}");
             ensure!(

@@ -11,7 +11,7 @@ use prost::Message;
 use super::records::{Receipt, Session, SessionCount};
 use super::row_key::RowKey;
 use super::{Bank, RunTransaction};
-use crate::base::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, bail, ensure, error};
 use crate::base::limits::{LANES_PER_SESSION, NAMES_WITH_SESSIONS, SESSION_IDLE, SESSIONS_PER_RUN};
 
 /// How far a session's stored time of last use may lag, to spare most calls a write.
@@ -78,12 +78,12 @@ impl RunTransaction<'_, '_> {
         );
         let session_row = self.row.number(id.session);
         let Some(session) = self.txn.get::<Session>(&session_row)? else {
-            return Err(error!(
+            bail!(
                 SessionExpired,
                 "session {} has expired, so it is unknown whether an earlier attempt at this call \
                  took effect",
                 id.session
-            ));
+            );
         };
         let lane_row = session_row.number(id.lane);
         if let Some(receipt) = self.txn.get::<Receipt>(&lane_row)?

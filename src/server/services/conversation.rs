@@ -7,6 +7,7 @@ use std::time::Instant;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status, Streaming};
 
@@ -15,7 +16,8 @@ use crate::base::error::{ErrorKind, Result};
 use crate::server::calls::Call;
 use crate::server::committer::stopping;
 use crate::server::hosts::Place;
-use crate::server::methods::RESERVE_STREAM;
+use crate::server::methods::Method;
+use crate::server::metrics::Metrics;
 use crate::server::peer::Relay;
 use crate::wire::pb::{ReserveStreamRequest, ReserveStreamResponse};
 
@@ -35,30 +37,31 @@ struct Answer {
     _room: OwnedSemaphorePermit,
 }
 
+struct Conversation {
+    next: oneshot::Receiver<Answer>,
+    /// How the reading ended, unless the server's stopping cut it short.
+    ending: AbortOnDropHandle<Option<Result<Result<(), Status>, JoinError>>>,
+    metrics: Arc<Metrics>,
+    method: &'static Method,
+}
+
 pub fn start(service: &Service, call: Call, messages: Streaming<ReserveStreamRequest>) -> Replies {
     let (first, next) = oneshot::channel();
     let reader = AbortOnDropHandle::new(tokio::spawn(read(call, messages, first)));
-    // In a task of its own, or it would be polled for every message.
-    let watch = tokio::spawn(service.stopping.clone().run_until_cancelled_owned(reader));
-    let reader = AbortOnDropHandle::new(watch);
-    let answers = stream::try_unfold((next, reader), async |(next, reader)| match next.await {
-        Ok(Answer { outcome, next, started, is_relayed, _room }) => {
-            Ok(Some(((outcome, started, is_relayed), (next, reader))))
-        }
-        // An OK status would tell the caller that every message it sent has been answered.
-        Err(_) => reader
-            .await
-            .ok()
-            .flatten()
-            .and_then(Result::ok)
-            .unwrap_or_else(|| Err(stopping().into()))
-            .map(|()| None),
-    });
+    // In a task of its own, or the token would be polled for every message.
+    let ending = tokio::spawn(service.stopping.clone().run_until_cancelled_owned(reader));
+    let (ending, metrics) = (AbortOnDropHandle::new(ending), service.metrics.clone());
+    let method = Method::at("/seedbank.v1.GeneratorService/ReserveStream");
+    stream::try_unfold(Conversation { next, ending, metrics, method }, Conversation::reply).boxed()
+}
 
-    let handed_out = service.metrics.reservations.clone();
-    let record = service.metrics.clone().recorder(&RESERVE_STREAM);
-    let reply = move |answer: Result<(Result<_>, Instant, bool), Status>| {
-        let (outcome, started, is_relayed) = answer?;
+impl Conversation {
+    async fn reply(self) -> Result<Option<(ReserveStreamResponse, Self)>, Status> {
+        let Ok(Answer { outcome, next, started, is_relayed, .. }) = self.next.await else {
+            // An OK status would tell the caller that every message it sent has been answered.
+            let Ok(Some(Ok(ending))) = self.ending.await else { return Err(stopping().into()) };
+            return ending.map(|()| None);
+        };
         let reply = match outcome {
             Ok(reply) => reply,
             Err(cause) if cause.kind() == ErrorKind::Unavailable => return Err(cause.into()),
@@ -66,13 +69,14 @@ pub fn start(service: &Service, call: Call, messages: Streaming<ReserveStreamReq
                 ReserveStreamResponse { refusal: Some(cause.into()), ..Default::default() }
             }
         };
-        record(reply.refusal.as_ref().map_or(Code::Ok, |it| it.code.into()), started.elapsed());
+        let code = reply.refusal.as_ref().map_or(Code::Ok, |refusal| refusal.code.into());
+        self.metrics.record(self.method, code, Some(started.elapsed()));
         if !is_relayed {
-            handed_out.inc_by(reply.results.iter().filter(|it| it.is_range()).count() as u64);
+            let ranges = reply.results.iter().filter(|it| it.is_range());
+            self.metrics.reservations.inc_by(ranges.count() as u64);
         }
-        Ok(reply)
-    };
-    answers.map(reply).boxed()
+        Ok(Some((reply, Self { next, ..self })))
+    }
 }
 
 async fn read(
