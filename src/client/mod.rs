@@ -13,6 +13,7 @@ mod run;
 mod server_channel;
 mod session;
 mod snapshots;
+mod socket;
 
 use std::sync::Arc;
 

@@ -7,6 +7,7 @@ use std::io::{
 };
 use std::iter::successors;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::time::timeout;
@@ -16,6 +17,7 @@ use tonic::{Code, ConnectError, Request, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
+use super::socket;
 use crate::base::error::{Error, Result, error};
 use crate::wire::{self, refusal_in, root_cause};
 
@@ -26,6 +28,7 @@ pub struct ServerChannel {
     pub address: String,
     /// Reconnects by itself on the next call after a failure.
     channel: Channel,
+    is_calling: Arc<AtomicBool>,
     /// Sent with every call.
     pub metadata: MetadataMap,
 }
@@ -38,15 +41,17 @@ impl ServerChannel {
         tls: Option<&ClientTlsConfig>,
         metadata: MetadataMap,
     ) -> Result<Arc<Self>> {
-        let channel = wire::endpoint(address, tls)?
-            .connect_timeout(CONNECT_TIMEOUT.min(keepalive))
+        let endpoint = wire::endpoint(address, tls)?
             .http2_keep_alive_interval(keepalive)
-            .keep_alive_timeout(keepalive)
-            .connect_lazy();
-        Ok(Arc::new(Self { address: address.to_owned(), channel, metadata }))
+            .keep_alive_timeout(keepalive);
+        let (timeout, is_calling) = (CONNECT_TIMEOUT.min(keepalive), Arc::<AtomicBool>::default());
+        let channel = socket::connect_lazily(&endpoint, timeout, is_calling.clone());
+        Ok(Arc::new(Self { address: address.to_owned(), channel, is_calling, metadata }))
     }
 
+    /// For one call.
     pub fn channel(&self) -> Channel {
+        self.is_calling.store(true, Relaxed);
         self.channel.clone()
     }
 
