@@ -21,24 +21,23 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
 pub struct Inbox {
     tasks: mpsc::UnboundedReceiver<Task>,
     pub waiting: VecDeque<Task>,
-    /// How many tasks the group may expect.
-    expected: usize,
-    /// How much longer they are worth waiting for.
-    patience: Duration,
-    closes: Instant,
+    /// How many tasks the group may expect, and until when they are worth waiting for.
+    outlook: (usize, Instant),
+    opened: Instant,
 }
 
 impl Inbox {
     pub fn new(tasks: mpsc::UnboundedReceiver<Task>) -> Self {
-        let (waiting, expected, patience) = Default::default();
-        Self { tasks, waiting, expected, patience, closes: Instant::now() }
+        let now = Instant::now();
+        Self { tasks, waiting: VecDeque::new(), outlook: (0, now), opened: now }
     }
 
     /// Callers who have just been answered tend to be back soon. Unless the next group waits for
-    /// them, busy callers settle into two groups that take turns, and pay for twice the commits.
+    /// them, they settle into two groups that take turns, and pay for twice the commits. That
+    /// matters only if they are back in less time than a commit takes.
     pub fn note_commit(&mut self, answered: usize, took: Duration) {
-        self.expected = (answered + self.waiting.len() + self.tasks.len()) * 9 / 10;
-        self.patience = LONGEST_LINGER.min(took * 3 / 4);
+        let callers = answered + self.waiting.len() + self.tasks.len();
+        self.outlook = (callers * 9 / 10, Instant::now() + LONGEST_LINGER.min(took));
     }
 
     pub async fn open_group(&mut self, may_be_empty: bool) {
@@ -49,41 +48,35 @@ impl Inbox {
             yield_now().await;
         }
         self.take_arrivals();
-        self.closes = Instant::now() + GATHERING_TIME + self.patience;
+        self.opened = Instant::now();
     }
 
     /// Whether more tasks have come for a group that has `taken` so far. A lone caller waits for
     /// nobody.
     pub async fn has_more(&mut self, taken: usize) -> bool {
-        if taken >= GROUP_LENGTH || Instant::now() >= self.closes {
+        let (expected, deadline) = self.outlook;
+        if taken >= GROUP_LENGTH || Instant::now() >= deadline.max(self.opened + GATHERING_TIME) {
             return false;
         }
         // One yield finds the connections that have requests, and the next lets them be read.
-        for _ in 0..2 {
-            yield_now().await;
-            if self.take_arrivals() > 0 {
-                return true;
-            }
-        }
-        let (mut now, before) = (Instant::now(), self.waiting.len());
-        let deadline = now + self.patience;
-        while self.waiting.len() == before && taken < self.expected && now < deadline {
-            if self.patience < SHORTEST_SLEEP {
+        let mut yields = 0;
+        while self.waiting.is_empty() {
+            let patience = deadline.saturating_duration_since(Instant::now());
+            if yields >= 2 && (taken >= expected || patience.is_zero()) {
+                return false;
+            } else if yields < 2 || patience < SHORTEST_SLEEP {
                 yield_now().await;
+                yields += 1;
             } else if let Ok(task) = timeout_at(deadline.into(), self.tasks.recv()).await {
                 self.waiting.extend(task);
             }
             self.take_arrivals();
-            now = Instant::now();
         }
-        self.patience = deadline - now;
-        self.waiting.len() > before
+        true
     }
 
-    fn take_arrivals(&mut self) -> usize {
-        let before = self.waiting.len();
-        let arrivals = iter::from_fn(|| self.tasks.try_recv().ok());
-        self.waiting.extend(arrivals.take(GROUP_LENGTH.saturating_sub(before)));
-        self.waiting.len() - before
+    fn take_arrivals(&mut self) {
+        let room = GROUP_LENGTH.saturating_sub(self.waiting.len());
+        self.waiting.extend(iter::from_fn(|| self.tasks.try_recv().ok()).take(room));
     }
 }
