@@ -102,8 +102,8 @@ impl EmbeddedStore {
         Ok(store)
     }
 
-    /// [`Store::commit`], which for this store blocks. A sync is brief, and handing it to another
-    /// thread would cost a good part of it again.
+    /// [`Store::commit`], which for this store blocks. A sync is brief, and on two cores, handing
+    /// it to another thread costs 64 streams a tenth of their rate.
     pub fn write(&mut self, changes: Changes) -> Result<()> {
         if changes.is_empty() {
             return Ok(());

@@ -62,9 +62,10 @@ impl Inbox {
         let mut yields = 0;
         while self.waiting.is_empty() {
             let patience = deadline.saturating_duration_since(Instant::now());
-            if yields >= 2 && (taken >= expected || patience.is_zero()) {
+            let has_looked = yields >= 2;
+            if has_looked && (taken >= expected || patience.is_zero()) {
                 return false;
-            } else if yields < 2 || patience < SHORTEST_SLEEP {
+            } else if !has_looked || patience < SHORTEST_SLEEP {
                 yield_now().await;
                 yields += 1;
             } else if let Ok(task) = timeout_at(deadline.into(), self.tasks.recv()).await {
