@@ -1,20 +1,20 @@
 """Durable random-number state for distributed training. Start with `join`, or `Streams`."""
 
-from . import cuda, sample
-from ._checkpoint import Restored
-from ._dataset import Dataset
-from ._generator import Generator, GeneratorInfo
-from ._native import VERSION as __version__
-from ._native import Derived
-from ._order import Order
-from ._reservation import Reservation
-from ._run import Run, join
-from ._scope import Scope, derive
-from ._state import GeneratorState
-from ._stateful import Stateful
-from ._streams import Streams
-from ._tracker import RngStatesTracker
-from .errors import (
+from seedbank import cuda, sample
+from seedbank._base.order import Order
+from seedbank._client.checkpoint import Restored
+from seedbank._client.generator import Generator, GeneratorInfo
+from seedbank._local.dataset import Dataset
+from seedbank._local.scope import Scope, derive
+from seedbank._local.tracker import RngStatesTracker
+from seedbank._native import VERSION as __version__
+from seedbank._native import Derived
+from seedbank._reservation import Reservation
+from seedbank._run import Run, join
+from seedbank._state import GeneratorState
+from seedbank._stateful import Stateful
+from seedbank._streams import Streams
+from seedbank.errors import (
     AccessError,
     AlreadyExistsError,
     CheckpointError,

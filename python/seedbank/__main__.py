@@ -1,5 +1,5 @@
 import sys
 
-from ._cli import main
+from seedbank._cli import main
 
 sys.exit(main())

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from . import _native
+from seedbank import _native
 
 
 def main() -> int:

@@ -1,4 +1,7 @@
-"""A range of Philox offsets, and ways to use it."""
+"""A range of Philox offsets, and ways to use it.
+
+Users' pickles name this module, so it cannot move.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _libraries, sample
-from ._state import GeneratorState
-from .errors import InvalidArgumentError, NotFoundError, ScopeError, _overdrawn
+from seedbank._local import libraries
+from seedbank._local.fill import fill_from
+from seedbank._state import GeneratorState
+from seedbank.errors import InvalidArgumentError, NotFoundError, ScopeError, _overdrawn
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,8 +34,8 @@ class Reservation:
         By default that is the current GPU's default generator. On leaving, its old state is put
         back, and `OverdrawnError` is raised if it has gone past the range.
         """
-        local = _only_gpu_generator() if generator is None else _libraries.adapt(generator)
-        if local.library not in _libraries.GPU_LIBRARIES:
+        local = _only_gpu_generator() if generator is None else libraries.adapt(generator)
+        if local.library not in libraries.GPU_LIBRARIES:
             raise InvalidArgumentError(f"a {local.library} CPU generator has no Philox offset")
         before = local.get()
         start = GeneratorState(self.seed, self.offset, device=GeneratorState.of(before).device)
@@ -59,11 +63,11 @@ class Reservation:
     ) -> NDArray[Any]:
         """`sample.fill` from this range. It is an `OverdrawnError` if that needs more."""
         start = (self.seed, subsequence, self.offset)
-        return sample._fill(values, shape, start, dtype, gpu_model, on, out, self.count)
+        return fill_from(values, shape, start, dtype, gpu_model, on, out, self.count)
 
 
-def _only_gpu_generator() -> _libraries.Local:
-    found = [it for it in _libraries.defaults() if it.library in _libraries.GPU_LIBRARIES]
+def _only_gpu_generator() -> libraries.Local:
+    found = [it for it in libraries.defaults() if it.library in libraries.GPU_LIBRARIES]
     if not found:
         raise NotFoundError("neither torch nor Paddle is imported and has a GPU")
     if len(found) > 1:

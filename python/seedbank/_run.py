@@ -7,17 +7,21 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import _arguments, _checkpoint, _devices, _launcher, _native
-from ._connection import Connection
-from ._credentials import Credentials, StrPath
-from ._embedded import Embedded
-from ._fingerprint import fingerprint
-from ._generator import Generator, GeneratorInfo, _Id
-from ._registered import Registered
-from ._states import LocalStates
-from ._streams import Streams
-from ._tracker import RngStatesTracker
-from .errors import InvalidArgumentError, UnavailableError, _warn
+from seedbank import _native
+from seedbank._base import checked, launcher
+from seedbank._base.fingerprint import fingerprint
+from seedbank._base.warning import warn
+from seedbank._client.checkpoint import OnResize, Restored
+from seedbank._client.connection import Connection
+from seedbank._client.credentials import Credentials, StrPath
+from seedbank._client.embedded import Embedded
+from seedbank._client.generator import Generator, GeneratorId, GeneratorInfo
+from seedbank._client.seat import Seat
+from seedbank._local import devices
+from seedbank._local.registered import Registered
+from seedbank._local.tracker import RngStatesTracker
+from seedbank._streams import Streams
+from seedbank.errors import InvalidArgumentError, UnavailableError
 
 last_joined: Run | None = None
 
@@ -54,20 +58,32 @@ def join(
     name = os.environ.get("SEEDBANK_RUN", "default") if name is None else name
     if not name:
         raise InvalidArgumentError("the run name is empty")
-    seed = None if seed is None else _arguments.seed(seed)
-    membership = _launcher.membership(member, members)
-    node = _launcher.node() if node is None else node
+    seed = None if seed is None else checked.seed(seed)
+    membership = launcher.membership(member, members)
+    node = launcher.node() if node is None else node
     credentials = Credentials.of(token, ca_cert, client_cert, client_key)
     endpoint = os.environ.get("SEEDBANK_ENDPOINT") if endpoint is None else endpoint
     if data_dir is not None and not endpoint:
         embedded = Embedded(data_dir, *membership)
         endpoint, credentials = embedded.endpoint, embedded.credentials
     endpoint = "127.0.0.1:50051" if endpoint is None else endpoint
-    run = Run(endpoint, name, timeout, credentials, membership, node, audit)
-    run._checkpoints.is_membership_assumed = members is None
-    run._join(seed, fresh, timeout)
-    last_joined = run
-    return run
+    seat = Seat(Connection(endpoint, name, timeout, credentials), membership, node)
+    seat.checkpoints.is_membership_assumed = members is None
+    try:
+        seat.connection.server.connect()
+    except UnavailableError as cause:
+        raise UnavailableError(
+            f"{cause}; give join a data_dir= to host one inside the job, or start one with "
+            "`seedbank serve` and name it in SEEDBANK_ENDPOINT"
+        ) from None
+    seat.join(seed, fresh, timeout)
+    last_joined = Run(seat, audit)
+    return last_joined
+
+
+def seat_of(run: Run) -> Seat:
+    """For the other facades."""
+    return run._seat
 
 
 class Run(Streams):
@@ -76,26 +92,15 @@ class Run(Streams):
     It can be used from several threads, after a fork, and in a process that it is pickled to.
     """
 
-    def __init__(
-        self,
-        endpoint: str,
-        name: str,
-        timeout: float,
-        credentials: Credentials,
-        membership: tuple[int, int],
-        node: str,
-        audit: bool,
-    ) -> None:
+    def __init__(self, seat: Seat, audit: bool) -> None:
         super().__init__(0)
-        self.name = name
-        self.member, self.members = membership
-        self.node = node
-        self._connection = Connection(endpoint, name, timeout, credentials)
-        self._auditor = self._connection if audit else None
-        self._states = LocalStates()
-        self._checkpoints = _checkpoint.Checkpoints(
-            self._connection, membership, self._root_seed, self._states
-        )
+        self.name = seat.connection.name
+        self.member, self.members = seat.membership
+        self.node = seat.node
+        self._seat = seat
+        self._connection = seat.connection
+        self._root_seed = seat.root_seed
+        self._auditor = seat.connection if audit else None
 
     def __repr__(self) -> str:
         return f"<seedbank.Run {self.name!r}, member {self.member} of {self.members}>"
@@ -124,15 +129,15 @@ class Run(Streams):
         If its owner may replace it, give the owner and the generator's `attribute`, which may have
         dots. With `distinct`, a checkpoint warns if two members have it in the same state.
         """
-        self._states.register(name, Registered(name, generator, attribute, distinct))
+        self._seat.states.register(name, Registered(name, generator, attribute, distinct))
 
     def torch_tracker(self) -> RngStatesTracker:
         """This run's tracker for torch. It takes the place of Megatron's, if that is imported."""
-        return self._states.tracker("torch")._install()
+        return self._seat.states.tracker("torch").install()
 
     def paddle_tracker(self) -> RngStatesTracker:
         """This run's tracker for Paddle. It takes the place of fleet's."""
-        return self._states.tracker("paddle")._install()
+        return self._seat.states.tracker("paddle").install()
 
     def checkpoint(
         self,
@@ -148,22 +153,22 @@ class Run(Streams):
         the last `keep` checkpoints. `distinct` names default generators, such as "torch", that no
         two members should have in the same state.
         """
-        return self._checkpoints.take(label, keep, distinct, timeout)
+        return self._seat.checkpoints.take(label, keep, distinct, timeout)
 
     def restore(
         self,
         checkpoint: Mapping[str, Any] | str,
         *,
-        on_resize: _checkpoint.OnResize = "error",
+        on_resize: OnResize = "error",
         timeout: float = 600,
-    ) -> _checkpoint.Restored:
+    ) -> Restored:
         """Restores a checkpoint's dict or label, once the last member has called this.
 
         Each member gets its own states back, and workers from before are refused from then on. If
         the number of members has changed, "derive" gives the states new streams instead, and
         "keep_shared" does so only for those that the members did not all hold alike.
         """
-        return self._checkpoints.restore(checkpoint, on_resize, timeout)
+        return self._seat.checkpoints.restore(checkpoint, on_resize, timeout)
 
     def record(self, *path: str | int, value: Any) -> None:
         """Adds a fingerprint of `value`, such as the loss, for `seedbank diff` to compare."""
@@ -176,10 +181,10 @@ class Run(Streams):
         Every rank calls it, with a torch model. The steps are those of this run's loader, or else
         the first integers of its scopes. `every` thins them. It lasts until `close` or another call.
         """
-        from .torch._loop_watch import LoopWatch
+        from seedbank.torch._watch.loop_watch import LoopWatch
 
         if self._watch and self._watch.step is None:
-            _warn(
+            warn(
                 "run.watch replaces the call before it, which has recorded nothing; to watch "
                 "several models, give it an nn.ModuleDict of them and any one of their optimizers"
             )
@@ -203,26 +208,26 @@ class Run(Streams):
         self, name: str, seed: int, *, exist_ok: bool = False
     ) -> Generator:
         """Creates a named generator. `exist_ok` accepts one that was created with this seed."""
-        self._server.create_generator(name, _arguments.seed(seed), exist_ok)
-        return Generator(self._connection, _Id(name=name))
+        self._server.create_generator(name, checked.seed(seed), exist_ok)
+        return Generator(self._connection, GeneratorId(name=name))
 
     def get_random_seed_generator(self, name: str) -> Generator:
         """Looks up a named generator."""
-        generator = Generator(self._connection, _Id(name=name))
+        generator = Generator(self._connection, GeneratorId(name=name))
         generator.info()
         return generator
 
     def default_generator(self, device: Any = "cpu", *, node: str | None = None) -> Generator:
         """The hosted generator of "cpu", "cuda:1" or any other device, by default on this node."""
         node = self.node if node is None else node
-        return Generator(self._connection, _Id(device=_devices.resolve(device), node=node))
+        return Generator(self._connection, GeneratorId(device=devices.resolve(device), node=node))
 
     def list_generators(self) -> list[GeneratorInfo]:
         return [GeneratorInfo(**fields) for fields in self._server.list_generators()]
 
     def declare_devices(self, gpus: int | None = None) -> None:
         """Tells the server how many GPUs this node has: by default, as many as are visible."""
-        gpus = None if gpus is None else _arguments.integer("number of GPUs", gpus, bits=32)
+        gpus = None if gpus is None else checked.integer("number of GPUs", gpus, bits=32)
         self._server.declare_devices(self.node, gpus)
 
     def create_snapshot(self, label: str) -> None:
@@ -267,17 +272,3 @@ class Run(Streams):
         if self._watch:
             self._watch.close()
         self._watch = None
-
-    def _join(self, seed: int | None, fresh: bool, timeout: float) -> None:
-        try:
-            self._server.connect()
-        except UnavailableError as cause:
-            raise UnavailableError(
-                f"{cause}; give join a data_dir= to host one inside the job, or start one with "
-                "`seedbank serve` and name it in SEEDBANK_ENDPOINT"
-            ) from None
-        self._checkpoints.seed_was_given = seed is not None
-        if fresh:
-            self._checkpoints.start_afresh(seed, timeout)
-        else:
-            self._root_seed.value = self._server.join(seed)

@@ -1,13 +1,14 @@
-"""The state of a hosted generator."""
+"""The state of a hosted generator. Users' pickles name this module, so it cannot move."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _arguments, _native
-from ._libraries import library_of
-from .errors import _warn
+from seedbank import _native
+from seedbank._base import checked
+from seedbank._base.packages import library_of
+from seedbank._base.warning import warn
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class GeneratorState:
     """The device index, or -1 for the CPU and for named generators. Setting a state ignores it."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "seed", _arguments.seed(self.seed))
-        object.__setattr__(self, "offset", _arguments.integer("offset", self.offset))
+        object.__setattr__(self, "seed", checked.seed(self.seed))
+        object.__setattr__(self, "offset", checked.integer("offset", self.offset))
 
     @staticmethod
     def of(state: Any) -> GeneratorState:
@@ -39,7 +40,7 @@ class GeneratorState:
             raise TypeError(f"expected a generator's state, not {type(state).__name__}")
         fields, lacks_cpu_position = _native.parse_state(bytes(state))
         if lacks_cpu_position:
-            _warn(
+            warn(
                 "a Paddle state of 3 fields has no CPU position, so its CPU engine starts again "
                 "from the seed; save it with Paddle 3 to keep that"
             )
@@ -47,13 +48,13 @@ class GeneratorState:
 
     def to_torch(self) -> Any:
         """For `torch.cuda.set_rng_state`, which needs an offset that is a multiple of 4."""
-        from ._libraries.torch import tensor
+        from seedbank._local.libraries.torch import tensor
 
         return tensor(_native.export_state(self, "torch-cuda"))
 
     def to_paddle(self) -> Any:
         """For a Paddle generator's `set_state`."""
-        from ._libraries.paddle import new_state
+        from seedbank._local.libraries.paddle import new_state
 
         engine = _native.export_state(self, "paddle-text").split(maxsplit=3)[3].strip()
         return new_state(self.device, self.seed, self.offset, engine)

@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from . import _checkpoint, _group
-from ._run import Run
-from .errors import CheckpointError
+from seedbank._base import world
+from seedbank._client.checkpoint import OnResize, check_on_resize
+from seedbank._run import Run, seat_of
+from seedbank.errors import CheckpointError
 
 _LABEL = "state-dict"
 
@@ -17,23 +18,22 @@ class Stateful:
     Every member calls each method, as those libraries do. The arguments are `Run.restore`'s.
     """
 
-    def __init__(
-        self, run: Run, *, on_resize: _checkpoint.OnResize = "error", timeout: float = 600
-    ) -> None:
-        _checkpoint.check_on_resize(on_resize)
+    def __init__(self, run: Run, *, on_resize: OnResize = "error", timeout: float = 600) -> None:
+        check_on_resize(on_resize)
         self._run = run
         self._on_resize = on_resize
         self._timeout = timeout
 
     def state_dict(self) -> dict[str, str]:
         """Takes a checkpoint. It is one text, alike on all members, since only one copy is kept."""
-        run = self._run
+        seat = seat_of(self._run)
         # A load calls this too, to learn the keys. So it must push no other checkpoint out.
-        checkpoint = run._checkpoints.take(_LABEL, None, (), self._timeout, reuses_label=True)
-        if _group.membership() == (run.member, run.members):
-            checkpoint = _group.broadcast(checkpoint)
+        checkpoint = seat.checkpoints.take(_LABEL, None, (), self._timeout, reuses_label=True)
+        if world.membership() == seat.membership:
+            checkpoint = world.broadcast(checkpoint)
         elif checkpoint is None:
-            checkpoint = run._checkpoints.as_dict(_LABEL, run._server.export_snapshot(_LABEL))
+            snapshot = seat.connection.server.export_snapshot(_LABEL)
+            checkpoint = seat.checkpoints.as_dict(_LABEL, snapshot)
         return {"checkpoint": json.dumps(checkpoint)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

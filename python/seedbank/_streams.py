@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from . import _arguments, _launcher, _repeated_shards
-from ._dataset import Dataset, Indexed, T_co
-from ._order import Order
-from ._repeats import StaleStream
-from ._scope import Auditor, Scope
-from ._shared import SharedNumber
-from .errors import _warn
+from seedbank._base import checked, launcher
+from seedbank._base.order import Order
+from seedbank._base.shared import SharedNumber
+from seedbank._base.warning import warn
+from seedbank._local import repeated_shards
+from seedbank._local.dataset import Dataset, Indexed, T_co
+from seedbank._local.repeats import StaleStream
+from seedbank._local.scope import Auditor, Scope
 
 if TYPE_CHECKING:
-    from .torch import Loader
-    from .torch._loop_watch import LoopWatch
+    from seedbank.torch import Loader
+    from seedbank.torch._watch.loop_watch import LoopWatch
 
 _stale_stream = StaleStream()
 
@@ -27,7 +28,7 @@ class Streams:
     """Scopes, orders, datasets and loaders. They draw as those of a run with this root seed do."""
 
     def __init__(self, seed: int) -> None:
-        self._root_seed = SharedNumber(_arguments.seed(seed))
+        self._root_seed = SharedNumber(checked.seed(seed))
         self._auditor: Auditor | None = None
         self._watch: LoopWatch | None = None
         self._datasets: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -54,11 +55,11 @@ class Streams:
         network. With `audit`, a run sends the server a record of what it drew.
         """
         _stale_stream.note(path)
-        if _repeated_shards.DISPATCHER in sys.modules:
-            _repeated_shards.listen()
+        if repeated_shards.DISPATCHER in sys.modules:
+            repeated_shards.listen()
         if self._watch and audit:
-            return self._watch.scope(self, path)
-        return Scope(self, path, audit)
+            return self._watch.scope(self._root_seed, path, self._auditor)
+        return Scope(self._root_seed, path, self._auditor if audit else None)
 
     def portable_scope(self, *path: str | int) -> AbstractContextManager[None]:
         """A scope in which torch's random tensors are the same on any sharding, CPU or GPU.
@@ -66,7 +67,7 @@ class Streams:
         An element follows from the root seed, `path`, the operation's place in the block, and the
         element's index in the whole tensor. A random operation that is not covered is an error.
         """
-        from .torch._portable import portable
+        from seedbank.torch._portable.mode import portable
 
         return portable(self.scope(*path), self.root_seed, path)
 
@@ -89,7 +90,7 @@ class Streams:
         """
         other = self._datasets.get(name)
         if other is not None and other.dataset is not dataset:
-            _warn(f"two datasets are named {name!r}, so they get the same draws; give a name=")
+            warn(f"two datasets are named {name!r}, so they get the same draws; give a name=")
         keyed = self._datasets[name] = Dataset(
             dataset, name, self._root_seed, repeats=repeats, reseed=reseed
         )
@@ -120,12 +121,15 @@ class Streams:
         the private generators that the dataset or the collator use, or functions that seed them.
         `sharded` is for a model under FSDP2. `workers` are `DataLoader`'s other arguments, such as `num_workers`.
         """
-        from .torch import _layout, _loader, _sources
+        from seedbank.torch._data import sources
+        from seedbank.torch._data.layout import Layout
+        from seedbank.torch._data.loader import Loader
+        from seedbank.torch._data.reader import Reader
 
-        slots = _arguments.integer("number of slots", slots, least=1, bits=32)
-        membership = _launcher.membership(member, members)
-        layout = _layout.Layout(slots, *membership, is_lockstep=sharded, is_dealt_round=sharded)
-        source = _sources.source_for(
+        slots = checked.integer("number of slots", slots, least=1, bits=32)
+        membership = launcher.membership(member, members)
+        layout = Layout(slots, *membership, is_lockstep=sharded, is_dealt_round=sharded)
+        source = sources.source_for(
             dataset,
             batch_size,
             shuffle=shuffle,
@@ -136,5 +140,8 @@ class Streams:
             reseed=reseed,
             name=name,
         )
-        reader = _loader.Reader(source, self._root_seed, layout, workers)
-        return _loader.Loader(reader, self)
+        return Loader(Reader(source, self._root_seed, layout, workers), self.scope, self._recorder)
+
+    def _recorder(self) -> LoopWatch | None:
+        """A loader asks for it at each step, since `Run.watch` may be called at any time."""
+        return self._watch

@@ -7,10 +7,12 @@ is an index, "cuda:N" or a `torch.device`; -1 and "cuda" mean the current one.
 from collections.abc import Iterable
 from typing import Any
 
-from . import _arguments, _devices, _native, _run
-from ._generator import Generator
-from ._state import GeneratorState
-from .errors import InvalidArgumentError
+from seedbank import _native, _run
+from seedbank._base import checked
+from seedbank._client.generator import Generator
+from seedbank._local import devices
+from seedbank._state import GeneratorState
+from seedbank.errors import InvalidArgumentError
 
 __all__ = [
     "get_rng_state",
@@ -33,7 +35,7 @@ def get_rng_state(device: Any = -1) -> GeneratorState:
 def get_rng_state_all() -> list[GeneratorState]:
     """The states of this node's GPUs, in order."""
     run = _with_gpus_declared()
-    return [GeneratorState(**fields) for fields in run._server.get_gpu_states(run.node)]
+    return [GeneratorState(**fields) for fields in _server().get_gpu_states(run.node)]
 
 
 def set_rng_state(new_state: Any, device: Any = -1) -> None:
@@ -44,19 +46,19 @@ def set_rng_state(new_state: Any, device: Any = -1) -> None:
 def set_rng_state_all(new_states: Iterable[Any]) -> None:
     """Replaces the states of this node's GPUs: all of them, or none."""
     run, states = _with_gpus_declared(), [GeneratorState.of(state) for state in new_states]
-    run._server.set_gpu_states(run.node, states)
+    _server().set_gpu_states(run.node, states)
 
 
 def manual_seed(seed: int, device: Any = -1) -> None:
     """Seeds one GPU's generator. With no GPU to be the current one, it does nothing."""
-    seed = _arguments.seed(seed)
+    seed = checked.seed(seed)
     if _exists(device):
         _generator(device).manual_seed(seed)
 
 
 def manual_seed_all(seed: int) -> None:
     """Gives every GPU of this node the same seed. Call it from one process of the node."""
-    _seed_all(_arguments.seed(seed))
+    _seed_all(checked.seed(seed))
 
 
 def seed(device: Any = -1) -> None:
@@ -81,20 +83,24 @@ def _joined() -> _run.Run:
     return _run.last_joined
 
 
+def _server() -> _native.Run:
+    return _run.seat_of(_joined()).connection.server
+
+
 def _generator(device: Any) -> Generator:
-    name = _devices.resolve(device)
+    name = devices.resolve(device)
     if not name.lower().startswith(("cuda:", "gpu:")):
         raise InvalidArgumentError(f"{name} is not a CUDA device")
     return _joined().default_generator(name)
 
 
 def _exists(device: Any) -> bool:
-    return not _devices.means_current(device) or _devices.current_gpu() is not None
+    return not devices.means_current(device) or devices.current_gpu() is not None
 
 
 def _seed_all(seed: int | None) -> None:
     if _run.last_joined or _exists(-1):
-        _joined()._server.seed_gpus(_joined().node, seed)
+        _server().seed_gpus(_joined().node, seed)
 
 
 def _with_gpus_declared() -> _run.Run:

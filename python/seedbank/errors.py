@@ -5,10 +5,6 @@ A call that the server refuses changes nothing there. Two kinds of error can fol
 server's part is done, such as an `OverdrawnError` or a restored state that a library will not take.
 """
 
-import os
-import sys
-import warnings
-
 
 class SeedbankError(Exception):
     """The base of them all."""
@@ -103,14 +99,6 @@ def _from_reason(reason: str, message: str) -> SeedbankError:
     error = _CLASSES.get(reason, SeedbankError)(message)
     error.reason = reason
     return error
-
-
-def _warn(message: str) -> None:
-    """Points at the first caller outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, SeedbankWarning, stacklevel=level)
 
 
 def _overdrawn(used: int, reserved: int) -> OverdrawnError:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-import lightning
-
-from ._run import Run
-from ._trainers import lightning_loops
-from ._trainers.job import Options
-from ._trainers.overriding import require_mixin_first
+from seedbank._trainers import versions
+from seedbank._trainers.lightning.callback import Hooks
+from seedbank._trainers.lightning.mixin import Mixin
+from seedbank._trainers.overriding import require_mixin_first
 
 __all__ = ["Trainer", "TrainerMixin"]
 
+_pl: Any = versions.imported("lightning").pytorch
 
-class TrainerMixin:
+
+class _Hooks(Hooks, _pl.Callback):  # type: ignore[misc]
+    pass
+
+
+class TrainerMixin(Mixin):
     """Goes before a subclass of the stock class: `class Mine(TrainerMixin, TheirTrainer)`.
 
     A step has as many slots as ranks times `accumulate_grad_batches`, unless `global_batch_size`
@@ -23,36 +27,12 @@ class TrainerMixin:
     records none.
     """
 
-    fit_loop: Any
+    _pl, _Callback = _pl, _Hooks
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        require_mixin_first(cls, TrainerMixin, lightning.Trainer)
-
-    def __init__(
-        self,
-        *,
-        global_batch_size: int | None = None,
-        fixed_sum: bool = True,
-        reseed: Any = (),
-        watch_every: int = 1,
-        **keywords: Any,
-    ) -> None:
-        super().__init__(**keywords)
-        options = Options(global_batch_size, fixed_sum, reseed, watch_every)
-        self.fit_loop = lightning_loops.FitLoop(self.fit_loop, options)
-
-    @property
-    def seedbank_run(self) -> Run | None:
-        """During `fit`, from `on_train_start` on, unless there is no server."""
-        job = self.fit_loop.job
-        return job and job.service.run  # type: ignore[no-any-return]
-
-    def _fit_impl(self, *arguments: Any, **keywords: Any) -> None:
-        # Unlike `fit`, this runs inside the processes that the strategy launches.
-        with self.fit_loop.fitting():
-            super()._fit_impl(*arguments, **keywords)  # type: ignore[misc]
+        require_mixin_first(cls, TrainerMixin, _pl.Trainer)
 
 
-class Trainer(TrainerMixin, lightning.Trainer):  # type: ignore[misc]
-    """In place of `lightning.Trainer`. The seed is `seed_everything`'s; see `TrainerMixin`."""
+class Trainer(TrainerMixin, _pl.Trainer):  # type: ignore[misc]
+    """In place of `lightning.Trainer`. The seed is `seed_everything`'s."""

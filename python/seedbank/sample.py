@@ -8,8 +8,10 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _arguments, _native
-from .errors import InvalidArgumentError
+from seedbank import _native
+from seedbank._base import checked
+from seedbank._local.fill import fill_from
+from seedbank.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -34,8 +36,8 @@ def randint(
             "to Paddle an operator seed of 0 is no seed: use run.default_generator('cpu').randint "
             "for mt19937_64, or a random seed for minstd"
         )
-    bounds, shape = _arguments.bounds(low, high), _arguments.shape(shape)
-    drawn = _native.randint(bounds, shape, _arguments.dtype(dtype), _arguments.seed(seed), engine)
+    bounds, shape = checked.bounds(low, high), checked.shape(shape)
+    drawn = _native.randint(bounds, shape, checked.dtype(dtype), checked.seed(seed), engine)
     return drawn.reshape(shape)
 
 
@@ -43,7 +45,7 @@ def random_state(
     function: _Function, miu: float, sigma: float, shape: Any, *, seed: int
 ) -> NDArray[Any]:
     """One call on `np.random.RandomState(seed)`."""
-    shape, seed = _arguments.shape(shape), _arguments.integer("NumPy seed", seed, bits=32)
+    shape, seed = checked.shape(shape), checked.integer("NumPy seed", seed, bits=32)
     return _native.random_state(function, miu, sigma, shape, seed).reshape(shape)
 
 
@@ -60,14 +62,14 @@ def random_gaussian(
     pool: str | os.PathLike[str] | None = None,
 ) -> NDArray[Any]:
     """AKG's random_gaussian, whose very bits `repeat_chunks` gives. It reads no environment."""
-    shape, seed = _arguments.shape(shape), _arguments.integer("NumPy seed", seed, bits=32)
+    shape, seed = checked.shape(shape), checked.integer("NumPy seed", seed, bits=32)
     options = {
         "miu": miu,
         "sigma": sigma,
         "epsilon": None if epsilon == "auto" else epsilon,
         "function": function,
         "repeat_chunks": repeat_chunks,
-        "dtype": None if dtype is None else _arguments.dtype(dtype),
+        "dtype": None if dtype is None else checked.dtype(dtype),
         "pool": pool,
     }
     return _native.gaussian(shape, seed, options).reshape(shape)
@@ -91,46 +93,9 @@ def fill(
     tensor that torch fills on such a GPU. `on` is "cpu" or "cuda:N". The values go into `out`
     if it is given, which saves the time that new memory takes.
     """
-    return _fill(values, shape, (seed, subsequence, offset), dtype, gpu_model, on, out, None)
+    return fill_from(values, shape, (seed, subsequence, offset), dtype, gpu_model, on, out, None)
 
 
 def launch_increment(shape: Any, gpu_model: tuple[int, int], dtype: Any = "float32") -> int:
     """The offsets that `torch.rand` uses for such a tensor on such a GPU: the count to reserve."""
-    return _native.launch_increment(_arguments.shape(shape), _arguments.dtype(dtype), gpu_model)
-
-
-def _fill(
-    values: str,
-    shape: Any,
-    start: tuple[int, int, int],
-    dtype: Any,
-    gpu_model: tuple[int, int] | None,
-    on: str,
-    out: NDArray[Any] | None,
-    reserved: int | None,
-) -> NDArray[Any]:
-    seed, subsequence, offset = start
-    if gpu_model and subsequence:
-        raise InvalidArgumentError("a torch tensor takes every subsequence, so give none")
-    subsequence = _arguments.integer("subsequence", subsequence)
-    start = (_arguments.seed(seed), subsequence, _arguments.integer("offset", offset))
-    usual = "uint32" if values == "u32" else "float32"
-    kind, shape = (values, _arguments.dtype(dtype or usual)), _arguments.shape(shape)
-    if out is None:
-        return _native.fill(kind, start, shape, gpu_model, (on, None), reserved).reshape(shape)
-    _native.fill(kind, start, shape, gpu_model, (on, _flat(out, shape, kind[1])), reserved)
-    return out
-
-
-def _flat(out: Any, shape: list[int], dtype: str) -> NDArray[Any]:
-    import numpy as np
-
-    if not isinstance(out, np.ndarray):
-        raise InvalidArgumentError(f"out must be a NumPy array, not a {type(out).__name__}")
-    if (out.shape, out.dtype) != (tuple(shape), dtype):
-        raise InvalidArgumentError(
-            f"out is {out.dtype} of shape {out.shape}, and the fill is {dtype} of {tuple(shape)}"
-        )
-    if not (out.flags.c_contiguous and out.flags.aligned and out.flags.writeable):
-        raise InvalidArgumentError("out must be contiguous in C's order, aligned and writeable")
-    return np.asarray(out).reshape(-1)
+    return _native.launch_increment(checked.shape(shape), checked.dtype(dtype), gpu_model)

@@ -27,7 +27,7 @@ class CudaGenerator(torch.Generator):
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr(seedbank._libraries.of("torch"), "_has_cuda", lambda: False)
+    monkeypatch.setattr(seedbank._local.libraries.of("torch"), "_has_cuda", lambda: False)
     monkeypatch.setattr(seedbank._native, "current_gpu", lambda: None)
 
 

@@ -52,7 +52,7 @@ def test_an_epoch_that_nobody_advances_is_noticed_once(options):
 
 
 def test_it_is_noticed_in_a_dataset_too_large_to_remember(monkeypatch):
-    monkeypatch.setattr("seedbank._repeats._MOST_WATCHED", 512)
+    monkeypatch.setattr("seedbank._local.repeats._MOST_WATCHED", 512)
     dataset = keyed(Noisy(10**9))
     loader = data.DataLoader(dataset, 100, sampler=range(0, 10**9, 900_001))
     list(loader)
@@ -108,7 +108,7 @@ def test_lightnings_prefetch_before_the_epoch_is_set_is_caught(tmp_path):
             self.net, self.data = Linear(1, 1), keyed(Noisy(16))
 
         def on_train_epoch_start(self):
-            while not self.data._repeats._shared.cells[seedbank._repeats._DREW_EARLY]:
+            while not self.data._repeats._shared.cells[seedbank._local.repeats._DREW_EARLY]:
                 time.sleep(0.01)
             self.data.set_epoch(self.current_epoch)
 

@@ -210,5 +210,5 @@ def test_a_checkpoint_says_that_it_waits_and_keeps_to_its_own_timeout(server, fa
 
 def test_a_checkpoint_outlasts_an_outage(run, server, monkeypatch):
     server.kill()
-    monkeypatch.setattr(seedbank._checkpoint, "_warn", lambda message: server.start())
+    monkeypatch.setattr(seedbank._client.checkpoint, "warn", lambda message: server.start())
     assert run.checkpoint("c")["label"] == "c"

@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import seedbank
-from seedbank.torch import GradientSum, _exchange
+from seedbank.torch import GradientSum
+from seedbank.torch._sum import exchange
 
 STREAMS = seedbank.Streams(1234)
 
@@ -33,7 +34,7 @@ def test_any_number_of_slots_is_added_along_the_tree(ranks):
         terms = torch.randn(19, 101) * torch.randn(19, 1).exp()
 
     def work():
-        _exchange._BUCKET_BYTES = 160
+        exchange._BUCKET_BYTES = 160
         model = nn.ParameterList([torch.zeros(1), torch.zeros(0), torch.zeros(100)])
         gradients, totals = GradientSum(model), []
         for slots in range(1, 20):
@@ -149,7 +150,7 @@ def test_misuse_is_reported():
     with pytest.raises(ZeroDivisionError):
         for _ in GradientSum(model).over(step):
             _ = 1 / 0
-    seedbank._swaps.require_none_open("go on")
+    seedbank._local.swaps.require_none_open("go on")
 
     def out_of_step():
         loader = STREAMS.loader(torch.ones(9, 1), slots=3)

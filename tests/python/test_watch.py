@@ -13,7 +13,7 @@ from torch import nn
 
 import seedbank
 from seedbank.torch import GradientSum
-from seedbank.torch._checksum import Checksum, _sum_on_cpu, sum_on_device
+from seedbank.torch._records.checksum import Checksum, _sum_on_cpu, sum_on_device
 
 ROWS = torch.arange(240.0).sin().view(60, 4)
 

@@ -1,1 +1,1 @@
-"""What the trainers for Hugging Face and for Lightning have in common."""
+"""The trainers: what both share, and a folder for each library."""

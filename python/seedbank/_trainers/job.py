@@ -1,9 +1,7 @@
-"""One rank's part in one training: its slots, their scopes, their sum, and what a resume needs.
+"""One rank's part in one training: its steps, their scopes, their sum, and what a resume needs.
 
-A trainer's own loop accumulates `Job.passes` batches and then steps, as it always does. We choose
-the batches and replace the sum. Every rank makes the same number of passes, since users' code may
-hold a collective call in each: where the slots do not divide, a rank repeats one and drops the
-gradient.
+Every rank makes the same number of passes, since users' code may hold a collective call in each.
+Where the slots do not divide, a rank makes a spare one.
 """
 
 from __future__ import annotations
@@ -11,30 +9,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from .. import _arguments, _group
-from .._scope import SeededScope
-from ..errors import CheckpointError, InvalidArgumentError, _warn
-from ..torch._contents import Contents
-from ..torch._layout import Layout, check_resumable
-from ..torch._loader import Reader
-from ..torch._schedule import Schedule
-from ..torch._sharded_sum import fsdp_modules
-from ..torch._sum import GradientSum, batch_norm_caveat, why_not_summable
-from ..torch._watch import Watch
-from . import loaders
-from .service import Service
-
-_FORMAT = "seedbank-trainer"
-_FORMAT_VERSION = 1
-_FIELDS: dict[str, Any] = {"seed": str, "epoch": int, "epoch_began_at": int, "threads": int | None}
-_FIELDS |= {"layout": dict | None, "checkpoint": dict | None}
-_LAYOUT_FIELDS = {"slots": int, "batch_size": int | None, "epoch_slots": int | None}
-WITHOUT_OUR_PART = "resume from an earlier checkpoint, or delete seedbank's part of this one"
+from seedbank._base import checked, world
+from seedbank._base.warning import warn
+from seedbank._local.scope import Scope
+from seedbank._trainers import loaders
+from seedbank._trainers.plan import Plan, count_slots, slots_within
+from seedbank._trainers.saved import Saved
+from seedbank._trainers.seeds import RoundSeed
+from seedbank._trainers.service import Service
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data.layout import Layout, check_resumable
+from seedbank.torch._data.reader import Reader
+from seedbank.torch._data.step import Pass, Position, Step
+from seedbank.torch._records.contents import Contents
+from seedbank.torch._records.schedule import Schedule
+from seedbank.torch._shards import fsdp_modules
+from seedbank.torch._sum import models
+from seedbank.torch._sum.fixed_sum import FixedSum
+from seedbank.torch._watch.watch import Watch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,19 +43,6 @@ class Options:
     watch_every: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    """One forward and backward pass."""
-
-    slot: int
-    slots: int
-    batch: Any = None
-    contents: Contents | None = None
-    is_spare: bool = False
-    is_first: bool = False
-    is_last: bool = False
-
-
 class Job:
     watch: Watch
     """From `start` on."""
@@ -68,19 +51,22 @@ class Job:
         self,
         options: Options,
         folder: str,
-        seed: int | None,
         membership: tuple[int, int],
         *,
+        seed: int | None,
+        round: int,
         is_fresh: bool,
-        saved: Mapping[str, Any] | None,
+        saved: Any,
     ) -> None:
         """Every rank makes one. `saved` is from `save`, and a stock checkpoint has none."""
         self.member, self.members = membership
-        self.saved = None if saved is None else _checked(saved)
-        self.reader: Reader | None = None
-        self.sum: GradientSum | None = None
-        self.passes = 1
-        self.epoch = self.epoch_began_at = 0
+        self.saved = None if saved is None else Saved.of(saved)
+        self.plan: Plan | None = None
+        """None where the loader is the stock class's."""
+        self.sum: FixedSum | None = None
+        self.position = Position()
+        """Where the epoch that is being read was taken up."""
+        self.has_updated = False
         self._options = options
         self._schedule = Schedule.of(options.watch_every)
         self._layout: dict[str, Any] | None = None
@@ -88,14 +74,14 @@ class Job:
         self._said: set[str] = set()
         self._open = contextlib.ExitStack()
         self._has_started = False
-        self._seed = SimpleNamespace(value=self._settle_seed(seed))
-        self.service = Service(folder, self._seed.value, membership, is_fresh)
+        self.seed = self._settle_seed(seed, round)
+        self.service = Service(folder, self.seed.value, membership, is_fresh)
 
     def say(self, caveat: str) -> None:
         """Once, and on one rank."""
         if self.member == 0 and caveat not in self._said:
             self._said.add(caveat)
-            _warn(caveat)
+            warn(caveat)
 
     def say_checkpoint_is_stock(self) -> None:
         self.say(
@@ -111,46 +97,38 @@ class Job:
         *,
         why_not_ours: str | None = None,
         data_seed: int | None = None,
-        limit: float | None = None,
+        limit: float = 1.0,
         is_sharded: bool = False,
-    ) -> None:
-        """Takes over the trainer's loader if it can. `limit` is a fraction, or a rank's batches."""
-        self.reader, self.passes = None, accumulation
+    ) -> Plan | None:
+        """Takes over the trainer's loader if it can. `limit` is as for `slots_within`."""
+        self.plan, total = None, self._options.global_batch_size
         if reason := why_not_ours or loaders.why_not_readable(loader):
-            if self._options.global_batch_size is not None:
+            if total is not None:
                 raise InvalidArgumentError(f"global_batch_size cannot be kept, since {reason}")
             self.say(
                 f"{reason}. So the model's draws are keyed, but the order, the data's draws and the "
                 "gradient sum are the stock Trainer's, and a resume may not give the same weights"
             )
-            return
+            return None
         source = loaders.source_of(loader, self._options.reseed)
-        slots = self._count_slots(source.batch_size, accumulation)
-        is_dealt_round = is_sharded and self._options.fixed_sum
+        slots = self.members * accumulation
+        slots = slots if total is None else count_slots(total, source.batch_size)
         layout = Layout(
-            slots, self.member, self.members, is_lockstep=True, is_dealt_round=is_dealt_round
+            slots,
+            self.member,
+            self.members,
+            is_lockstep=True,
+            limit=slots_within(limit, slots, accumulation, source.count_slots()),
+            is_dealt_round=is_sharded and self._options.fixed_sum,
         )
-        self.passes = layout.passes(slots)
-        if isinstance(limit, int):
-            steps, rest = divmod(limit, self.passes)
-            layout = dataclasses.replace(layout, limit=steps * slots + rest * self.members)
-        elif limit is not None and (count := source.count_slots()) is not None:
-            layout = dataclasses.replace(layout, limit=int(count * limit))
-        seed = (
-            self._seed if data_seed is None else SimpleNamespace(value=_arguments.seed(data_seed))
-        )
-        self.reader = Reader(source, seed, layout, loaders.worker_options(loader))
-        self.reader.check_ranks_agree()
-        if self.saved and self.saved["layout"] and not self._has_started:
-            check_resumable(self.saved["layout"], self.reader.describe(), warns=self.member == 0)
-        self._layout = self.reader.describe()
-
-    def count_passes(self) -> int:
-        """In an epoch. It is a TypeError, as from `len`, if that is not known."""
-        if not self.reader or (count := self.reader.count_slots()) is None:
-            raise TypeError("the training data has no length")
-        steps, rest = divmod(count, self.reader.layout.slots)
-        return steps * self.passes + self.reader.layout.passes(rest)
+        seed = self.seed.replaced_by(data_seed)
+        reader = Reader(source, seed, layout, loaders.worker_options(loader))
+        reader.check_ranks_agree()
+        self._layout, before = reader.describe(), self._layout
+        if self.saved and self.saved.layout and not self.has_updated and self._layout != before:
+            check_resumable(self.saved.layout, self._layout, warns=self.member == 0)
+        self.plan = Plan(reader, accumulation)
+        return self.plan
 
     def start(
         self, model: Any, device: Any, why_not_summed: str | None, settings: Mapping[str, object]
@@ -160,99 +138,84 @@ class Job:
         A diff lists those of `settings` in which two jobs differ.
         """
         self.sum = None
-        if self.reader and self._options.fixed_sum:
-            if reason := why_not_summed or why_not_summable(model) or self._why_misdealt(model):
+        if self.plan and self._options.fixed_sum:
+            reason = why_not_summed or models.why_not_summable(model) or self._why_misdealt(model)
+            if reason:
                 self.say(
                     f"{reason}. So the samples and the draws are the same on any number of ranks, "
                     "but the weights only to rounding; fixed_sum=False accepts that"
                 )
             else:
-                self.sum = GradientSum(model)
+                self.sum = FixedSum(model)
+        caveat = models.sync_batch_norm_caveat(model)
         if not self.sum:
             self._require_even_slots()
-            if caveat := batch_norm_caveat(model):
-                self.say(caveat)
+            caveat = caveat or models.running_statistics_caveat(model)
+        if caveat:
+            self.say(caveat)
         self._start_watching(model, device, settings)
         if not self._has_started:
             self._has_started = True
             self._check_threads(device)
             if self.saved:
-                self.service.restore(self.saved["checkpoint"])
+                self.service.restore(self.saved.checkpoint)
 
-    def read(self, epoch: int, start: int, step: int) -> Iterator[list[Pass]]:
-        """The passes of each step of an epoch, from step `start` of it on, which is the job's `step`."""
-        assert self.reader
-        layout = self.reader.layout
-        recorded = self.watch.schedule.counted_from(step - start)
-        for slots, batches in self.reader.read(epoch, start, recorded):
-            own, last = len(layout.share(slots)), len(batches) - 1
-            yield [
-                Pass(slot, slots, *loaded, number >= own, number == 0, number == last)
-                for number, (slot, loaded) in enumerate(zip(layout.to_load(slots), batches))
-            ]
+    def read(self, position: Position) -> Iterator[Step]:
+        """What is left of the epoch."""
+        assert self.plan
+        self.position = position
+        return self.plan.reader.read(position, self._scope, self.watch.schedule)
 
-    def stock_pass(self, number: int) -> Pass:
-        """This rank's pass of that number within a step, where the loader is not ours."""
-        return Pass(self.member * self.passes + number, self.members * self.passes)
+    def stock_step(self, number: int, passes: int) -> Step:
+        """Where the loader is not ours, only the scopes are."""
+        own = range(self.member * passes, (self.member + 1) * passes)
+        return Step(
+            number=number,
+            epoch=0,
+            slots=self.members * passes,
+            batches={},
+            passes=[Pass(slot) for slot in own],
+            loader="train",
+            scopes=self._scope,
+        )
 
-    def enter(self, part: str, step: int, current: Pass | None = None) -> None:
+    def enter(self, scope: Scope) -> None:
         """Leaves the scope that is open for another. A trainer's hooks cannot hold a `with`."""
         self.leave()
-        path: list[str | int] = [f"train/{part}", step, *([current.slot] if current else [])]
-        self._open.enter_context(SeededScope(self._seed, path))
+        self._open.enter_context(scope)
 
-    def enter_model(self, step: int, current: Pass, batch: Any) -> None:
+    def enter_model(self, step: Step, current: Pass, batch: Any) -> None:
         """As `enter`, for the forward and backward pass, which is recorded."""
         self.leave()
-        self.watch.at(step, None if current.is_spare else current.slot)
+        self.watch.at(step.number, None if current.is_spare else current.slot)
         is_recorded = self.watch.is_recording and not current.is_spare
-        if is_recorded and (contents := current.contents if self.reader else Contents(batch)):
+        if is_recorded and (contents := current.contents if self.plan else Contents(batch)):
             self.watch.data(current.slot, contents)
-        path = "train/model", step, current.slot
-        self._open.enter_context(
-            SeededScope(self._seed, path, self.service if is_recorded else None)
-        )
+        self.enter(step.scope(current.slot, audit=is_recorded))
+
+    def enter_update(self, step: Step) -> None:
+        """The update must draw alike on all ranks, or their copies of the model drift apart."""
+        self.has_updated = True
+        self.enter(step.scope_of("optimizer"))
 
     def leave(self, error: BaseException | None = None) -> None:
         self._open.__exit__(type(error) if error else None, error, None)
 
-    @contextlib.contextmanager
-    def computing(self, step: int, current: Pass) -> Iterator[None]:
-        """Around a pass. After the last one of a step, the gradients are those of all its slots."""
-        if not self.sum:
-            yield
-            return
-        if current.is_first:
-            self.sum._begin(all_ranks_run=True)
-        with self.sum._taking(None if current.is_spare else current.slot, current.slots):
-            yield
-        if current.is_last:
-            self.sum._finish(step, current.slots)
-
-    @property
-    def sharded_sum(self) -> GradientSum | None:
-        """The sum, if the trainer must leave clipping by the norm to it."""
-        return self.sum if self.sum and self.sum._sharded else None
-
     def save(self, step: int, *, all_ranks_save: bool) -> dict[str, Any]:
         """Plain data, which is whole on rank 0."""
-        return {
-            "format": _FORMAT,
-            "format_version": _FORMAT_VERSION,
-            "seed": str(self._seed.value),
-            "layout": self._layout,
-            "threads": self._threads,
-            "epoch": self.epoch,
-            "epoch_began_at": self.epoch_began_at,
-            "checkpoint": self.service.checkpoint(f"step-{step}") if all_ranks_save else None,
-        }
+        checkpoint = self.service.checkpoint(f"step-{step}") if all_ranks_save else None
+        epoch = self.position.epoch, self.position.epoch_began_at
+        return Saved(self.seed, self._layout, self._threads, *epoch, checkpoint).as_dict()
 
     def close(self, error: BaseException | None) -> None:
         self.leave(error)
-        self.reader = self.sum = None
+        self.plan = self.sum = None
         if self._has_started:
             self.watch.close()
         self.service.close(is_orderly=error is None)
+
+    def _scope(self, *path: str | int, audit: bool = True) -> Scope:
+        return Scope(self.seed, path, self.service if audit else None)
 
     def _start_watching(self, model: Any, device: Any, settings: Mapping[str, object]) -> None:
         # XLA would compile the fingerprints into every step.
@@ -264,36 +227,23 @@ class Job:
             # The trainer then scales each loss for this number of ranks.
             self.watch.loss_stream = f"train/on-{self.members}"
 
-    def _settle_seed(self, given: int | None) -> int:
+    def _settle_seed(self, given: int | None, round: int) -> RoundSeed:
         if not self.saved:
-            return _group.broadcast(
-                _arguments.seed(torch.initial_seed() if given is None else given)
-            )
-        seed = int(self.saved["seed"])
-        if given is not None and _group.broadcast(_arguments.seed(given)) != seed:
+            seed = checked.seed(torch.initial_seed() if given is None else given)
+            return world.broadcast(RoundSeed(seed, round))
+        seed = self.saved.seed.given
+        if given is not None and world.broadcast(checked.seed(given)) != seed:
             self.say(f"training goes on with the checkpoint's seed {seed}, not with {given}")
-        return seed
-
-    def _count_slots(self, batch_size: int | None, accumulation: int) -> int:
-        if self._options.global_batch_size is None:
-            return self.members * accumulation
-        total = _arguments.integer("global batch size", self._options.global_batch_size, least=1)
-        if batch_size is None:
-            raise InvalidArgumentError("global_batch_size needs batches of a known size")
-        if total % batch_size:
-            raise InvalidArgumentError(
-                f"a global batch of {total} is not a whole number of batches of {batch_size}"
-            )
-        return total // batch_size
+        return self.saved.seed
 
     def _why_misdealt(self, model: Any) -> str | None:
-        assert self.reader
-        if self.reader.layout.is_dealt_round == bool(fsdp_modules(model)) or self.members == 1:
+        assert self.plan
+        if self.plan.layout.is_dealt_round == bool(fsdp_modules(model)) or self.members == 1:
             return None
         return "the model is not sharded as the trainer's settings had said"
 
     def _require_even_slots(self) -> None:
-        if self.reader and (slots := self.reader.layout.slots) % self.members:
+        if self.plan and (slots := self.plan.layout.slots) % self.members:
             raise InvalidArgumentError(
                 f"{self.members} ranks cannot share {slots} slots evenly, as they must where "
                 "seedbank does not add the gradients; change the ranks or the global batch"
@@ -301,8 +251,8 @@ class Job:
 
     def _check_threads(self, device: Any) -> None:
         self._threads = torch.get_num_threads() if device.type == "cpu" else None
-        then = self.saved["threads"] if self.saved else None
-        counts = sorted(set(filter(None, _group.gather(self._threads))))
+        then = self.saved.threads if self.saved else None
+        counts = sorted(set(filter(None, world.gather(self._threads))))
         if counts and len({*counts, then or counts[0]}) > 1:
             was = f", and the checkpoint was trained with {then}" if then else ""
             self.say(
@@ -310,24 +260,3 @@ class Job:
                 "changes the rounding, so the weights will not be those of an unbroken run; set "
                 "OMP_NUM_THREADS to one number for all runs"
             )
-
-
-def _checked(saved: Any) -> Mapping[str, Any]:
-    def require(is_sound: object, what: str) -> None:
-        if not is_sound:
-            raise CheckpointError(
-                f"seedbank's part of the checkpoint is damaged ({what}); {WITHOUT_OUR_PART}"
-            )
-
-    def require_fields(found: Mapping[str, Any], kinds: Mapping[str, Any]) -> None:
-        for name, kind in kinds.items():
-            require(isinstance(found.get(name, ...), kind), f"{name} is missing or wrong")
-
-    require(isinstance(saved, Mapping) and saved.get("format") == _FORMAT, f"{saved!r:.80}")
-    if saved.get("format_version") != _FORMAT_VERSION:
-        raise CheckpointError("the checkpoint is of a newer format; upgrade seedbank")
-    require_fields(saved, _FIELDS)
-    require(saved["seed"].isdecimal(), "the seed is not a number")
-    if saved["layout"] is not None:
-        require_fields(saved["layout"], _LAYOUT_FIELDS)
-    return saved  # type: ignore[no-any-return]

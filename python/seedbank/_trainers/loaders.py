@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils import data
 
-from ..torch._sources import Source, is_split_by_rank, source_for
+from seedbank.torch._data.sources import Source, is_split_by_rank, source_for
 
 _WORKER_OPTIONS = (
     "num_workers",
@@ -27,6 +27,11 @@ def why_not_readable(loader: Any) -> str | None:
         if is_split_by_rank(sampler):
             return f"the {type(sampler).__name__} splits the samples among the ranks itself"
     return None
+
+
+def is_unshuffled(loader: Any) -> bool:
+    """Whether it has the sampler that a `DataLoader` gets when nobody asks for one."""
+    return type(getattr(loader.batch_sampler, "sampler", loader.sampler)) is data.SequentialSampler
 
 
 def source_of(loader: Any, reseed: Any) -> Source:

@@ -1,13 +1,18 @@
 """Changing what the objects of another library do."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from seedbank.errors import SeedbankError
 
 
 @contextlib.contextmanager
 def overridden(target: Any, **attributes: Any) -> Iterator[None]:
     """On the instance, so that it comes before the methods of any subclass."""
+    for name in attributes:
+        _require(target, name)
     own = vars(target)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
@@ -19,7 +24,43 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+def wrapped(target: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Overrides methods. Each wrapper's first argument is the method that it wraps."""
+    return overridden(target, **{name: _Wrapper(it, target, name) for name, it in wrappers.items()})
+
+
+def bypassed(what: str) -> SeedbankError:
+    """For when a library has changed, or a subclass has gone round us."""
+    return SeedbankError(
+        f"{what} without seedbank's part in it, so the job would not be exact; a subclass, a plugin "
+        "or this version of the library has changed the training loop"
+    )
+
+
 def require_mixin_first(subclass: type, mixin: type, stock: type) -> None:
     """After the stock class, a mixin would do nothing, and say nothing of it."""
     if stock in subclass.__mro__[: subclass.__mro__.index(mixin)]:
         raise TypeError(f"{mixin.__name__} must come first among the bases of {subclass.__name__}")
+
+
+class _Wrapper:
+    def __init__(self, wrapper: Callable[..., Any], target: Any, name: str) -> None:
+        self._call = functools.partial(wrapper, _require(target, name))
+        self._place = target, name
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(*arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the target gets its own method."""
+        return getattr, self._place
+
+
+def _require(target: Any, name: str) -> Any:
+    if not hasattr(target, name):
+        package = type(target).__module__.partition(".")[0]
+        raise SeedbankError(
+            f"seedbank relies on {type(target).__name__}.{name}, which this version of {package} "
+            "does not have; upgrade seedbank, or install a version that its manual lists"
+        )
+    return getattr(target, name)

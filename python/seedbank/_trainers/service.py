@@ -8,11 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import _group, _launcher, _native
-from .._credentials import Credentials
-from .._embedded import Embedded
-from .._run import Run
-from ..errors import AlreadyExistsError, CheckpointError, SeedbankError, UnavailableError, _warn
+from seedbank import _native
+from seedbank._base import launcher, world
+from seedbank._base.warning import warn
+from seedbank._client.connection import Connection
+from seedbank._client.credentials import Credentials
+from seedbank._client.embedded import Embedded
+from seedbank._client.seat import Seat
+from seedbank._run import Run
+from seedbank.errors import AlreadyExistsError, CheckpointError, SeedbankError, UnavailableError
 
 T = TypeVar("T")
 
@@ -26,11 +30,12 @@ class Service:
 
     def __init__(self, folder: str, seed: int, membership: tuple[int, int], is_fresh: bool) -> None:
         self.run: Run | None = None
+        self._seat: Seat | None = None
         self._membership = membership
         self._embedded: Embedded | None = None
         self._has_warned = False
         _, failure = self._try(lambda: self._join(folder, seed, is_fresh))
-        if failure := next(filter(None, _group.gather(failure)), None):
+        if failure := next(filter(None, world.gather(failure)), None):
             self.close(is_orderly=False)
             self._warn(f"training goes on without a seedbank server: {failure}")
 
@@ -40,15 +45,15 @@ class Service:
     def record(
         self, path: _native.Path, source: str, fingerprint: str, made_at_ns: int, detail: str
     ) -> None:
-        if self.run:
-            self.run._connection.record(path, source, fingerprint, made_at_ns, detail)
+        if self._seat:
+            self._seat.connection.record(path, source, fingerprint, made_at_ns, detail)
 
     def checkpoint(self, label: str) -> dict[str, Any] | None:
-        if not (run := self.run):
+        if not (seat := self._seat):
             return None
-        _group.gather(None)
+        world.gather(None)
         checkpoint, failure = self._try(
-            lambda: run._checkpoints.take(
+            lambda: seat.checkpoints.take(
                 label, _KEEP, (), _TIMEOUT, reuses_label=True, on_away=_give_up
             )
         )
@@ -57,24 +62,24 @@ class Service:
         return checkpoint
 
     def restore(self, checkpoint: dict[str, Any] | None) -> None:
-        if not (run := self.run):
+        if not (seat := self._seat):
             return
         if checkpoint is None:
-            if run._states.registered():
+            if seat.states.registered():
                 self._warn("the checkpoint was saved without the server's part")
             return
-        _group.gather(None)
+        world.gather(None)
         try:
-            run._checkpoints.restore(checkpoint, "keep_shared", _TIMEOUT, on_away=_give_up)
+            seat.checkpoints.restore(checkpoint, "keep_shared", _TIMEOUT, on_away=_give_up)
         except CheckpointError:
             raise
         except SeedbankError as cause:
             self._warn(f"the server's part of the checkpoint is not restored: {cause}")
 
     def close(self, *, is_orderly: bool) -> None:
-        run, self.run = self.run, None
-        if run:
-            run._connection.close(quietly=self._has_warned or self._membership[0] > 0)
+        seat, self._seat, self.run = self._seat, None, None
+        if seat:
+            seat.connection.close(quietly=self._has_warned or self._membership[0] > 0)
         if self._embedded:
             self._embedded.close(waits=is_orderly)
 
@@ -88,14 +93,15 @@ class Service:
             name, endpoint = "default", self._embedded.endpoint
             credentials = self._embedded.credentials
         name = os.environ.get("SEEDBANK_RUN") or name
-        run = Run(endpoint, name, _TIMEOUT, credentials, self._membership, _launcher.node(), True)
-        run._server.connect()
+        connection = Connection(endpoint, name, _TIMEOUT, credentials)
+        connection.server.connect()
+        seat = Seat(connection, self._membership, launcher.node())
         try:
-            run._join(seed, is_fresh, _TIMEOUT)
+            seat.join(seed, is_fresh, _TIMEOUT)
         except AlreadyExistsError:
             # The job resumes where one with another seed has been.
-            run._join(seed, True, _TIMEOUT)
-        self.run = run
+            seat.join(seed, True, _TIMEOUT)
+        self._seat, self.run = seat, Run(seat, audit=True)
 
     def _try(self, call: Callable[[], T]) -> tuple[T | None, str | None]:
         try:
@@ -105,7 +111,7 @@ class Service:
 
     def _warn(self, problem: str) -> None:
         if self._membership[0] == 0 and not self._has_warned:
-            _warn(
+            warn(
                 f"{problem}. The samples, the draws of the slots and the gradient sum do not depend "
                 "on it, but hosted and registered generators and the records for `seedbank diff` do"
             )
@@ -114,7 +120,7 @@ class Service:
 
 def _name_for(folder: str) -> str:
     """On a shared server, jobs whose folders merely end alike must not meet."""
-    path = _group.broadcast(folder if "://" in folder else os.path.abspath(folder))
+    path = world.broadcast(folder if "://" in folder else os.path.abspath(folder))
     return f"{Path(path).name[:50]}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
 
 

@@ -1,6 +1,7 @@
 """What makes a torch loop's weights the same on any number of ranks. Importing it imports torch."""
 
-from ._loader import Loader, Step
-from ._sum import GradientSum
+from seedbank.torch._data.loader import Loader
+from seedbank.torch._data.step import Step
+from seedbank.torch._sum.gradient_sum import GradientSum
 
 __all__ = ["GradientSum", "Loader", "Step"]

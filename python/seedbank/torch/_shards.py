@@ -1,10 +1,10 @@
-"""Which part of a `DTensor` a rank holds."""
+"""Whether a model is sharded, and which part of a `DTensor` a rank holds."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..errors import ScopeError
+from seedbank.errors import ScopeError
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -42,3 +42,13 @@ def boxes(tensor: Any) -> Iterator[tuple[Sequence[int], Any]]:
         )
     for start, place, size in zip(starts, places, sizes):
         yield start, held[tuple(slice(at, at + count) for at, count in zip(place, size))]
+
+
+def fsdp_modules(model: Any) -> list[Any]:
+    return [it for it in model.modules() if hasattr(it, "set_requires_gradient_sync")]
+
+
+def is_sharded(model: Any) -> bool:
+    kinds = {kind.__name__ for it in model.modules() for kind in type(it).__mro__}
+    kinds |= {type(it).__name__ for it in model.parameters()}
+    return bool(kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor", "DeepSpeedEngine"})

@@ -1,0 +1,1 @@
+"""What every layer uses: arguments, ranks and launchers, orders and fingerprints."""

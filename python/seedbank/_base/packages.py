@@ -1,0 +1,9 @@
+"""The libraries whose generators and arrays we know. This imports none of them."""
+
+NAMES = ("torch", "paddle", "numpy", "random", "cv2", "numba", "cupy")
+
+
+def library_of(value: object) -> str:
+    """The package that the class of `value`, or the first base of it that we know, comes from."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((package for package in packages if package in NAMES), "")

@@ -1,0 +1,273 @@
+"""Taking this process's states to a collective checkpoint, and putting them back."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, get_args
+
+from seedbank import _native
+from seedbank._base import checked, world
+from seedbank._base.shared import SharedNumber
+from seedbank._base.warning import warn
+from seedbank._client.connection import Connection
+from seedbank._local import swaps
+from seedbank._local.states import LocalStates, describe_environment
+from seedbank._local.tracker import Stream
+from seedbank.errors import CheckpointError, InvalidArgumentError
+
+OnResize = Literal["error", "derive", "keep_shared"]
+
+_FORMAT = "seedbank-checkpoint"
+_FORMAT_VERSION = 1
+_USES = "uses of label "
+_LEADING_CHECKSUM = re.compile(r'\{\s*"sha256": "(?P<sha256>[0-9a-f]{64})"')
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """What `Run.restore` did."""
+
+    label: str | None
+    saved_members: int
+    resized: bool
+    """Whether the number of members has changed, so that none got its own states back."""
+    differences: tuple[str, ...]
+    """How the hardware and the libraries differ from the checkpoint's. Each is warned of too."""
+    undo_label: str | None
+    """The snapshot of what the server held before."""
+
+
+class Checkpoints:
+    """One member's part in the calls that all the members make together."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        membership: tuple[int, int],
+        root_seed: SharedNumber,
+        states: LocalStates,
+    ) -> None:
+        self.seed_was_given = False
+        self.is_membership_assumed = False
+        self._connection = connection
+        self._membership = membership
+        self._root_seed = root_seed
+        self._states = states
+        self._own_labels: set[str] = set()
+        self._has_warned_of_restart = False
+        self._labels = _LabelCounts()
+
+    def start_afresh(self, seed: int | None, timeout: float) -> None:
+        done = self._connection.server.resume(
+            self._membership, (seed, [], False), timeout, _say_waiting("join", timeout)
+        )
+        self._root_seed.value = done["root_seed"]
+
+    def take(
+        self,
+        label: str,
+        keep: int | None,
+        distinct: Iterable[str],
+        timeout: float,
+        *,
+        reuses_label: bool = False,
+        on_away: Callable[[str], None] | None = None,
+    ) -> dict[str, Any] | None:
+        self._check("checkpoint")
+        for omission in self._states.omissions():
+            warn(omission)
+        streams = self._states.streams()
+        distinct = [distinct] if isinstance(distinct, str) else list(distinct)
+        if unknown := [name for name in distinct if name not in streams]:
+            raise InvalidArgumentError(
+                f"{unknown} cannot be distinct; the streams are {list(streams)}"
+            )
+        keep = 0 if keep is None else checked.integer("number to keep", keep, least=1, bits=32)
+        contribution = {
+            "states": {name: it.local.encode(it.get()) for name, it in streams.items()},
+            "registered": list(self._states.registered()),
+            "distinct": distinct + [name for name, it in streams.items() if it.is_distinct],
+            "environment": describe_environment() | self._labels.to_save(label),
+            "keep": keep,
+            # One that an earlier process left may be from just before a crash.
+            "replace": reuses_label or label not in self._own_labels,
+        }
+        on_away = on_away or _say_waiting(f"checkpoint {label!r}", timeout)
+        server = self._connection.server
+        done = server.checkpoint(self._membership, label, contribution, timeout, on_away)
+        self._own_labels.add(label)
+        self._labels.count(label)
+        if done["replaced"] and not reuses_label:
+            self._warn_of_restart(label)
+        for name, members in done["shared"]:
+            warn(f"members {members} hold the same state for {name!r}, which should be distinct")
+        return None if done["snapshot"] is None else self.as_dict(label, done["snapshot"])
+
+    def as_dict(self, label: str, snapshot: bytes) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "format_version": _FORMAT_VERSION,
+            "run": self._connection.name,
+            "label": label,
+            "members": self._membership[1],
+            "snapshot": snapshot.decode(),
+        }
+
+    def restore(
+        self,
+        checkpoint: Mapping[str, Any] | str,
+        on_resize: OnResize,
+        timeout: float,
+        *,
+        on_away: Callable[[str], None] | None = None,
+    ) -> Restored:
+        self._check("restore")
+        check_on_resize(on_resize)
+        source = _source_of(checkpoint, self._membership[0])
+        claim = source, [*self._states.registered(), *self._states.tracked()], on_resize != "error"
+        deadline = time.monotonic() + timeout
+        self._connection.flush_what_can_be(timeout)
+        left = max(deadline - time.monotonic(), 0)
+        on_away = on_away or _say_waiting("restore", timeout)
+        done = self._connection.server.resume(self._membership, claim, left, on_away)
+
+        differences = self._states.omissions()
+        if self.seed_was_given and done["root_seed"] != self._root_seed.value:
+            differences.append(
+                f"the root seed is now {done['root_seed']}, not {self._root_seed.value}"
+            )
+        self._root_seed.value = done["root_seed"]
+        resized = done["saved_members"] != self._membership[1]
+        self._labels = _LabelCounts(done["label"] or "", done["environment"])
+        differences += self._put_back(done, on_resize if resized else None)
+        now = describe_environment()
+        for name, then in done["environment"].items():
+            if now.get(name, then) != then:
+                differences.append(f"{name} was {then}, and is now {now[name]}")
+        for difference in differences:
+            warn(f"draws may differ from the checkpoint's: {difference}")
+        return Restored(
+            done["label"], done["saved_members"], resized, tuple(differences), done["undo_label"]
+        )
+
+    def _put_back(self, done: dict[str, Any], resize: OnResize | None) -> list[str]:
+        """Returns the differences. After a resize, only the states that all shared have data."""
+        saved: dict[str, bytes] = done["states"]
+        streams = self._states.streams(expecting=saved)
+        path = _native.Path([done["label"] or "", self._membership[0], *self._labels.salt])
+        differences, refusals = [], []
+        for name, stream in streams.items():
+            is_shared = bool(saved.get(name)) and not stream.is_distinct
+            if resize == "derive" or (resize and not is_shared):
+                derived = path.derive(done["root_seed"], f"resize/{name}")
+                stream.set(stream.local.derive(derived))
+            elif name in saved:
+                try:
+                    stream.set(stream.local.decode(saved[name]))
+                except (ValueError, TypeError, KeyError, RuntimeError) as cause:
+                    refusals.append(f"{name}: {cause}")
+            elif not stream.local.is_incidental:
+                differences.append(f"{name} was not in use at the checkpoint, and is left as it is")
+        if refusals:
+            raise CheckpointError(
+                f"all is restored but these, which refuse their states: {refusals}"
+            )
+        if resize and self._membership[0] == 0:
+            _warn_of_parting(done, streams, resize)
+        # A name with a plus is that of a device other than the current one.
+        absent = (it for it in saved if it not in streams and "+" not in it.partition("/")[0])
+        return differences + [f"{name} was in use, and is not here" for name in absent]
+
+    def _check(self, action: str) -> None:
+        swaps.require_none_open(action)
+        ranks = (world.membership() or self._membership)[1]
+        if self.is_membership_assumed and ranks != self._membership[1]:
+            self.is_membership_assumed = False
+            warn(
+                f"this process joined as one of {self._membership[1]} members, and its process "
+                f"group has {ranks}; join after init_process_group, or give members="
+            )
+
+    def _warn_of_restart(self, label: str) -> None:
+        if self._membership[0] == 0 and not self._has_warned_of_restart:
+            self._has_warned_of_restart = True
+            warn(
+                f"checkpoint {label!r} has replaced one from an earlier start of run "
+                f"{self._connection.name!r}, whose hosted generators and records this job has "
+                "carried on; join with fresh=True whenever the job does not restore"
+            )
+
+
+class _LabelCounts:
+    """How often this history has used each label, such as "latest".
+
+    Streams that a resize derives from a label must differ when it comes again. So the counts of the
+    labels that were restored go along in the checkpoints.
+    """
+
+    def __init__(self, restored: str | None = None, environment: Mapping[str, str] = {}) -> None:
+        saved = {key: int(it) for key, it in environment.items() if key.startswith(_USES)}
+        self.salt: list[int] = []
+        if restored is not None:
+            count = saved.setdefault(_uses_of(restored), 1)
+            self.salt = [count] if count > 1 else []
+        self._carried = list(saved)
+        self._counts = collections.Counter(saved)
+
+    def to_save(self, label: str) -> dict[str, str]:
+        counts = {key: self._counts[key] for key in self._carried}
+        if before := self._counts[_uses_of(label)]:
+            counts[_uses_of(label)] = before + 1
+        return {key: str(count) for key, count in counts.items()}
+
+    def count(self, label: str) -> None:
+        self._counts[_uses_of(label)] += 1
+
+
+def _uses_of(label: str) -> str:
+    return _USES + _native.digest(label.encode())
+
+
+def _warn_of_parting(done: dict[str, Any], streams: dict[str, Stream], resize: OnResize) -> None:
+    watched = [
+        name for name, it in streams.items() if not (it.is_distinct or it.local.is_incidental)
+    ]
+    if partly := [name for name in watched if name in done["partly_shared"]]:
+        warn(
+            f"groups of members shared {partly}, as tensor-parallel ranks do, and now each has a "
+            "stream of its own; seed them again for the new groups, or draw inside scopes"
+        )
+    shared = [name for name in watched if done["states"].get(name)]
+    if shared and resize == "derive" and done["saved_members"] > 1:
+        warn(
+            f"all members shared {shared}, and now each has a stream of its own, which breaks "
+            'tensor parallelism; on_resize="keep_shared" keeps them shared'
+        )
+
+
+def check_on_resize(on_resize: str) -> None:
+    if on_resize not in get_args(OnResize):
+        raise InvalidArgumentError(f"on_resize is one of {get_args(OnResize)}, not {on_resize!r}")
+
+
+def _source_of(checkpoint: Any, member: int) -> str | dict[str, str] | bytes:
+    """A label, a snapshot or its checksum, which is all that members other than 0 send."""
+    if isinstance(checkpoint, str):
+        return checkpoint
+    if not isinstance(checkpoint, Mapping) or checkpoint.get("format") != _FORMAT:
+        raise InvalidArgumentError(
+            f"expected a label, or the dict that run.checkpoint gave member 0, not {checkpoint!r:.80}"
+        )
+    if checkpoint.get("format_version") != _FORMAT_VERSION:
+        raise CheckpointError("the checkpoint is of a newer format; upgrade seedbank")
+    snapshot = str(checkpoint.get("snapshot"))
+    checksum = _LEADING_CHECKSUM.match(snapshot) if member > 0 else None
+    return checksum.groupdict() if checksum else snapshot.encode()
+
+
+def _say_waiting(call: str, timeout: float) -> Callable[[str], None]:
+    return lambda cause: warn(f"{call} is waiting up to {timeout:g} s for the server: {cause}")

@@ -1,0 +1,29 @@
+"""What a client shows the server."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from seedbank.errors import InvalidArgumentError
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """What is None comes from the environment of the process that connects, and is not pickled."""
+
+    token: str | None = field(repr=False)
+    ca_cert: str | None
+    client_cert: str | None
+    client_key: str | None
+    reads_environment: bool = True
+
+    @classmethod
+    def of(cls, token: str | None, *paths: StrPath | None) -> Credentials:
+        if not isinstance(token, str | None):
+            raise InvalidArgumentError(f"a token is a str, not {type(token).__name__}")
+        # Absolute, since a loader's worker reads them again, perhaps after a chdir.
+        ca_cert, cert, key = (None if it is None else os.path.abspath(it) for it in paths)
+        return cls(token, ca_cert, cert, key)

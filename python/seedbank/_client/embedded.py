@@ -1,0 +1,143 @@
+"""A server that member 0 hosts for the length of the job, and how the others find it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import multiprocessing.util
+import os
+import secrets
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from seedbank import _native
+from seedbank._base import world
+from seedbank._client.credentials import Credentials, StrPath
+from seedbank._client.server_process import ServerProcess
+from seedbank.errors import InvalidArgumentError, UnavailableError
+
+FOLDER = "_seedbank"
+"""Hugging Face's `push_to_hub` leaves out names that start with an underscore."""
+
+_LINGER_SECONDS = 10.0
+_CONNECT_SECONDS = 3.0
+
+_servers: dict[tuple[int, Path], ServerProcess] = {}
+_users: collections.Counter[ServerProcess] = collections.Counter()
+
+
+class Embedded:
+    """One member's share in the server. Every member makes one, at the same point of the job.
+
+    Each of the others holds a plain connection to member 0, which finds the address that works and
+    later tells member 0 that it has left.
+    """
+
+    def __init__(self, data_dir: StrPath, member: int, members: int) -> None:
+        if members > 1 and world.membership() != (member, members):
+            raise InvalidArgumentError(
+                f"with data_dir=, the {members} members find the server through torch.distributed, "
+                "so they must be its ranks; call init_process_group before join, or start "
+                "`seedbank serve` and name it in SEEDBANK_ENDPOINT"
+            )
+        self._others = members - 1
+        self._server: ServerProcess | None = None
+        self._socket: socket.socket | None = None
+        # After the audit's last records, which are sent at priority 0.
+        self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=-1)
+        try:
+            self._meet(Path(data_dir).resolve() / FOLDER, member)
+        except BaseException:
+            self.close(waits=False)
+            raise
+
+    def close(self, *, waits: bool) -> None:
+        """Member 0 stops the server, and first `waits` a while for the others to leave."""
+        self._at_exit.cancel()
+        own, server, self._socket, self._server = self._socket, self._server, None, None
+        if own:
+            with own:
+                if server and waits:
+                    _wait_for_hang_ups(own, self._others)
+        if server:
+            _users[server] -= 1
+            if not _users[server]:
+                del _users[server]
+                server.stop()
+
+    def _end(self) -> None:
+        # After an uncaught exception, the others are waiting for this process to die.
+        self.close(waits=not hasattr(sys, "last_value"))
+
+    def _meet(self, folder: Path, member: int) -> None:
+        is_one_host = not self._others or len(set(world.gather(_network_identity()))) == 1
+        offer: dict[str, Any] = {}
+        if member == 0:
+            try:
+                offer = self._host(folder, is_one_host)
+            except (OSError, UnavailableError) as cause:
+                offer = {"failure": f"member 0 cannot host a server in {folder}: {cause}"}
+        offer = world.broadcast(offer) if self._others else offer
+        if "failure" in offer:
+            raise UnavailableError(offer["failure"])
+        host = "127.0.0.1" if member == 0 else self._reach(offer["hosts"], offer["member_port"])
+        hosts = world.gather(host) if self._others else [host]
+        if host is None or None in hosts:
+            raise UnavailableError(
+                f"member {hosts.index(None)} cannot reach member 0 at any of {offer['hosts']}; let "
+                "the hosts reach each other's ports, or name a server in SEEDBANK_ENDPOINT"
+            )
+        self.endpoint = f"[{host}]:{offer['port']}" if ":" in host else f"{host}:{offer['port']}"
+        self.credentials = Credentials(offer["token"], None, None, None, reads_environment=False)
+
+    def _host(self, folder: Path, is_one_host: bool) -> dict[str, Any]:
+        has_ipv6 = not is_one_host and socket.has_dualstack_ipv6()
+        listen = "127.0.0.1" if is_one_host else "[::]" if has_ipv6 else "0.0.0.0"
+        server = _servers.get(key := (os.getpid(), folder))
+        if not (server and server.is_serving()):
+            token = None if is_one_host else secrets.token_hex(32)
+            server = _servers[key] = ServerProcess(folder, listen, token)
+        self._server = server
+        _users[server] += 1
+        offer = {"port": server.port, "token": server.token, "hosts": [listen]}
+        if not is_one_host:
+            offer["hosts"] = _addresses()
+        if self._others:
+            self._socket = socket.create_server(
+                (listen.strip("[]"), 0),
+                family=socket.AF_INET6 if has_ipv6 else socket.AF_INET,
+                backlog=self._others,
+                dualstack_ipv6=has_ipv6,
+            )
+            offer["member_port"] = self._socket.getsockname()[1]
+        return offer
+
+    def _reach(self, hosts: list[str], port: int) -> str | None:
+        for host in hosts:
+            with contextlib.suppress(OSError):
+                self._socket = socket.create_connection((host, port), _CONNECT_SECONDS)
+                return str(self._socket.getpeername()[0])
+        return None
+
+
+def _network_identity() -> str:
+    """Equal for processes that share a loopback interface, which a host name does not tell."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+
+
+def _addresses() -> list[str]:
+    """The one that the launcher gave the others is the likeliest to work."""
+    return [*filter(None, [os.environ.get("MASTER_ADDR")]), *_native.own_addresses()]
+
+
+def _wait_for_hang_ups(listener: socket.socket, count: int) -> None:
+    deadline = time.monotonic() + _LINGER_SECONDS
+    with contextlib.suppress(OSError):
+        for _ in range(count):
+            listener.settimeout(max(deadline - time.monotonic(), 0))
+            with listener.accept()[0] as connection:
+                connection.settimeout(max(deadline - time.monotonic(), 0))
+                connection.recv(1)

@@ -1,0 +1,27 @@
+"""One member's place in a run."""
+
+from __future__ import annotations
+
+from seedbank._base.shared import SharedNumber
+from seedbank._client.checkpoint import Checkpoints
+from seedbank._client.connection import Connection
+from seedbank._local.states import LocalStates
+
+
+class Seat:
+    """What a `Run` is a facade of. The trainers use it directly."""
+
+    def __init__(self, connection: Connection, membership: tuple[int, int], node: str) -> None:
+        self.connection = connection
+        self.membership = membership
+        self.node = node
+        self.root_seed = SharedNumber(0)
+        self.states = LocalStates()
+        self.checkpoints = Checkpoints(connection, membership, self.root_seed, self.states)
+
+    def join(self, seed: int | None, is_fresh: bool, timeout: float) -> None:
+        self.checkpoints.seed_was_given = seed is not None
+        if is_fresh:
+            self.checkpoints.start_afresh(seed, timeout)
+        else:
+            self.root_seed.value = self.connection.server.join(seed)

@@ -1,0 +1,127 @@
+"""The real server, as a child that cannot outlive this process."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from seedbank import _native
+from seedbank.errors import UnavailableError
+
+_LOCK_PATIENCE = 3.0
+"""The server of a job that was just killed may still hold the directory."""
+_IN_USE_OR_DAMAGED = 8
+
+_log = logging.getLogger("seedbank.server")
+
+
+class ServerProcess:
+    """Serves a data directory, and starts again on the same port if it is killed."""
+
+    def __init__(self, folder: Path, host: str, token: str | None) -> None:
+        self.token = token
+        self.port = 0
+        self._folder = folder
+        self._host = host
+        self._turn = threading.Lock()
+        self._is_stopped = False
+        folder.mkdir(parents=True, exist_ok=True)
+        # While it is open, no new folder can get its inode.
+        self._handle = os.open(folder, os.O_RDONLY)
+        try:
+            self._start()
+        except BaseException:
+            os.close(self._handle)
+            raise
+        threading.Thread(target=self._supervise, name="seedbank server", daemon=True).start()
+
+    def is_serving(self) -> bool:
+        """False once it has been stopped, or its folder has been removed."""
+        if self._is_stopped or not self._folder.exists():
+            return False
+        return os.path.samestat(os.fstat(self._handle), self._folder.stat())
+
+    def stop(self) -> None:
+        with self._turn:
+            if self._is_stopped:
+                return
+            self._is_stopped = True
+        os.close(self._handle)
+        self._process.terminate()
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _start(self) -> None:
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        while failure := self._try_to_start():
+            if self._process.wait() != _IN_USE_OR_DAMAGED or time.monotonic() > deadline:
+                raise UnavailableError(failure)
+            time.sleep(0.1)
+
+    def _try_to_start(self) -> str | None:
+        """Returns the server's last words if it does not come up."""
+        flags = ["--data-dir=.", f"--listen={self._host}:{self.port}", "--log-format=json"]
+        # The folder is a job's output, which gets copied about, and the disk is the job's own.
+        flags.append("--disk-reserve=0")
+        # The settings of a shared server, or of its clients, are not meant for this one.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("SEEDBANK_")}
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        with tempfile.NamedTemporaryFile("w", suffix=".toml") as tokens:
+            if self.token:
+                entry = f"name='job'\nsecret='{self.token}'\nrole='operator'\nruns=['*']"
+                print(f"[[token]]\n{entry}", file=tokens, flush=True)
+                flags.append(f"--tokens={tokens.name}")
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"import {__name__} as it; it.serve({os.getpid()})", *flags],
+                cwd=self._folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+                # Ctrl-C and SIGTERM are for the job, which may want a last checkpoint.
+                start_new_session=True,
+            )
+            last_words = "it ended without a word"
+            for line in self._process.stderr or ():
+                entry_logged = json.loads(line) if line.startswith("{") else {"message": line}
+                last_words = entry_logged["message"].strip()
+                if last_words == "listening":
+                    self.port = int(entry_logged["address"].rpartition(":")[2])
+                    return None
+        return last_words
+
+    def _supervise(self) -> None:
+        while True:
+            for line in self._process.stderr or ():
+                _log.debug("%s", line.rstrip())
+            self._process.communicate()
+            with self._turn:
+                if not self.is_serving():
+                    return
+                try:
+                    self._start()
+                except (UnavailableError, OSError) as cause:
+                    _log.error("the server in %s has stopped: %s", self._folder, cause)
+                    return
+
+
+def serve(parent: int) -> None:
+    """The child's main function."""
+
+    def end_with_parent() -> None:
+        # A pipe would be held open by the parent's forks, and PDEATHSIG follows a thread.
+        while os.getppid() == parent:
+            time.sleep(0.05)
+        os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    sys.exit(_native.cli(["seedbank", "serve", *sys.argv[1:]]))

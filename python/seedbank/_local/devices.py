@@ -1,0 +1,28 @@
+"""Naming devices."""
+
+from typing import Any
+
+from seedbank import _native
+from seedbank._local import libraries
+from seedbank.errors import NotFoundError
+
+
+def means_current(device: Any) -> bool:
+    return str(device).lower() in ("-1", "cuda", "gpu", "cuda:-1", "gpu:-1")
+
+
+def current_gpu() -> int | None:
+    """A framework may have picked a GPU without having told the driver yet, so they come first."""
+    for local in libraries.defaults(start_cuda=False):
+        if local.gpu is not None:
+            return local.gpu
+    return _native.current_gpu()
+
+
+def resolve(device: Any) -> str:
+    """The server's name for an index, a string or a `torch.device`."""
+    if means_current(device):
+        device = current_gpu()
+        if device is None:
+            raise NotFoundError("this machine has no GPU to be the current one; give an index")
+    return f"cuda:{device.__index__()}" if hasattr(device, "__index__") else str(device)

@@ -1,0 +1,109 @@
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from seedbank._native import Derived
+
+
+class Local(ABC):
+    """One generator inside this process. A state is whatever is quickest to get and to set."""
+
+    library: str
+    """It is part of what states are derived from and stored under, so it never changes."""
+    variant = ""
+    """Tells apart the generators of one library that cannot take each other's states."""
+    gpu: int | None = None
+    """Set for the current GPU alone."""
+    is_incidental = False
+    """Most jobs never draw from it, so a checkpoint may come or go without it and no word said."""
+    can_be_saved = True
+
+    @abstractmethod
+    def get(self) -> Any: ...
+
+    @abstractmethod
+    def set(self, state: Any) -> None: ...
+
+    def swap(self, state: Any) -> Any:
+        """Sets a state, and returns the one before."""
+        before = self.get()
+        self.set(state)
+        return before
+
+    @abstractmethod
+    def derive(self, derived: Derived) -> Any:
+        """A whole state. Seeding would keep only 32 bits in torch and in Paddle."""
+
+    def start(self, derived: Derived) -> Any:
+        """As `derive`, in any form that `swap` and `finish` take."""
+        return self.derive(derived)
+
+    def encode(self, state: Any) -> bytes:
+        """For a checkpoint, and never a pickle."""
+        raise NotImplementedError
+
+    def decode(self, data: bytes) -> Any:
+        raise NotImplementedError
+
+    def finish(self, start: Any) -> bytes | None:
+        """Tells where the generator has got to, or None if it is still at `start`."""
+        end = self.encode(self.get())
+        return None if end == self.encode(start) else end
+
+
+class Seeder(Local):
+    """A generator that we can reach only by seeding it, and so cannot read or put back."""
+
+    library = "private"
+    can_be_saved = False
+
+    def __init__(self, seed: Callable[[int], object]) -> None:
+        self._seed = seed
+
+    def get(self) -> None:
+        return None
+
+    def set(self, state: int | None) -> None:
+        if state is not None:
+            self._seed(state)
+
+    def derive(self, derived: Derived) -> int:
+        # NumPy's legacy seeding, which many such functions end in, takes no more.
+        return derived.seed % 2**32
+
+    def finish(self, start: Any) -> None:
+        return None
+
+
+class Device(Local):
+    """The default generator of a CPU or of an accelerator, in torch or in Paddle."""
+
+    index = 0
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    def seeded(self, seed: int) -> Any:
+        """The state that the library's own seeding gives."""
+        before = self.get()
+        try:
+            self.seed(seed)
+            return self.get()
+        finally:
+            self.set(before)
+
+    def named_after(self, current: int, count: int) -> "Device":
+        """A device's index differs from rank to rank, so the others go by their distance."""
+        if distance := (self.index - current) % count:
+            self.library, self.gpu, self.is_incidental = f"{self.library}+{distance}", None, True
+        return self
+
+
+def memory_at(address: int, length: int) -> memoryview:
+    """A writable view of a library's private memory, through ctypes.
+
+    Nothing checks the address, so compare the view with what the library says is there before
+    writing to it.
+    """
+    return memoryview((ctypes.c_char * length).from_address(address)).cast("B")

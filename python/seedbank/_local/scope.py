@@ -1,0 +1,101 @@
+"""Scopes: draws that follow from a path, and from nothing else."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Protocol
+
+from seedbank import _native
+from seedbank._base import checked
+from seedbank._base.warning import warn
+from seedbank._local import libraries, swaps
+from seedbank._local.libraries import Local
+
+
+class Seed(Protocol):
+    """A root seed that a restore may replace."""
+
+    @property
+    def value(self) -> int: ...
+
+
+class Auditor(Protocol):
+    def check(self) -> None:
+        """Raises if this worker must not go on."""
+
+    def record(
+        self, path: _native.Path, source: str, fingerprint: str, made_at_ns: int, detail: str
+    ) -> None: ...
+
+
+def derive(root_seed: int, purpose: str, *path: str | int) -> _native.Derived:
+    """The random bits for a path. Start `purpose` with your project's name."""
+    return _native.Path(path).derive(checked.seed(root_seed), purpose)
+
+
+class Scope:
+    """What `Streams.scope` returns, for `with`. It can be entered again, and repeats its draws."""
+
+    def __init__(
+        self,
+        root_seed: Seed,
+        path: Sequence[str | int],
+        auditor: Auditor | None = None,
+        *,
+        start_cuda: bool = True,
+        private: Sequence[Local] = (),
+    ) -> None:
+        self._root_seed = root_seed
+        self._path = _native.Path(path)
+        self._auditor = auditor
+        self._start_cuda = start_cuda
+        self._private = private
+        self._entries: list[tuple[swaps.States, list[str], int, int]] = []
+
+    def __enter__(self) -> None:
+        if self._auditor:
+            self._auditor.check()
+        seed, derive, imported = self._root_seed.value, self._path.derive, libraries.imported()
+        starts = []
+        for library in imported:
+            for local in libraries.of(library).defaults(self._start_cuda):
+                starts.append((local, local.start(derive(seed, "scope/" + local.library))))
+        if self._private:
+            for number, local in enumerate(self._private):
+                starts.append((local, local.start(derive(seed, f"private/{number}"))))
+        swaps.push(self, starts)
+        self._entries.append((starts, imported, len(sys.modules), time.time_ns()))
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            # Activation recompute stops early by raising, and where it got to then means nothing.
+            if self._auditor and kind is None:
+                # Its draws come before whatever was recorded inside it.
+                drawn, entered_at = self.drawn() or "no draws", self._entries[-1][3]
+                self._auditor.record(self._path, "scope", drawn, entered_at, "")
+        finally:
+            _, imported, modules, _ = self._entries.pop()
+            swaps.pop(self)
+        if kind is None and len(sys.modules) != modules:
+            now = libraries.imported()
+            for late in filter(libraries.may_have_drawn, sorted({*now} - {*imported})):
+                warn(
+                    f"{late} was first imported inside the scope {self._path}, which did not seed "
+                    "it; import it before"
+                )
+
+    def drawn(self) -> str:
+        """Where the open scope has got to. Ask only just before leaving it.
+
+        A library that drew nothing is left out, so that importing one changes no record.
+        """
+        ends = [(it.library, it.finish(start)) for it, start in self._entries[-1][0]]
+        return " ".join([f"{name}={_native.digest(end)}" for name, end in ends if end is not None])

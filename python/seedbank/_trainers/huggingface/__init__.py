@@ -1,0 +1,1 @@
+"""Fitting a job into the loop of Hugging Face's `Trainer`."""

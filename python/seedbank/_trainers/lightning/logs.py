@@ -1,0 +1,66 @@
+"""What `training_step` logs, as one rank would have logged it for all the slots."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from seedbank._base import world
+from seedbank._trainers.overriding import overridden
+from seedbank.torch._data.step import Pass
+
+
+class Logs:
+    """The ranks hold their values back, and then each logs those of all, in the slots' order."""
+
+    def __init__(self, pl: Any, trainer: Any) -> None:
+        self._trainer = trainer
+        self._results = trainer.fit_loop.epoch_loop._results
+        self._log: Callable[..., None] = self._results.log
+        self._size_of = importlib.import_module(f"{pl.__name__}.utilities.data").extract_batch_size
+        self._current: Pass | None = None
+        self._held: list[tuple[int, str, Any, dict[str, Any]]] = []
+
+    def hooked(self) -> contextlib.AbstractContextManager[None]:
+        """Once for the whole fit, since a compiled step would compile anew for each new function."""
+        return overridden(self._results, log=torch.compiler.disable(self._hold))
+
+    @contextlib.contextmanager
+    def holding(self, current: Pass) -> Iterator[None]:
+        with overridden(self, _current=current):
+            yield
+
+    def release(self) -> None:
+        """Every rank calls it."""
+        held, self._held = self._held, []
+        own = [(slot, name, it.item(), it.dtype, options) for slot, name, it, options in held]
+        everyones = [entry for entries in world.gather(own) for entry in entries]
+        for _, name, number, dtype, options in sorted(everyones, key=lambda it: it[0]):
+            value = torch.tensor(number, dtype=dtype, device=self._trainer.strategy.root_device)
+            # Lightning warns of an epoch's value that is not synchronized, as this one has been.
+            self._log(
+                "training_step", name, value, **options, sync_dist=True, sync_dist_fn=_as_it_is
+            )
+
+    def _hold(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        is_plain = torch.is_tensor(value) and not options["enable_graph"]
+        if not (self._current and hook == "training_step" and is_plain):
+            self._log(hook, name, value, **options)
+        elif not self._current.is_spare:
+            is_weighted = options["on_epoch"] and options["reduce_fx"] in (
+                "mean",
+                "avg",
+                torch.mean,
+            )
+            if options["batch_size"] is None:
+                options["batch_size"] = self._size_of(self._results.batch) if is_weighted else 1
+            kept = {key: it for key, it in options.items() if not key.startswith("sync_dist")}
+            self._held.append((self._current.slot, name, value.detach(), kept))
+
+
+def _as_it_is(value: Any, **_: Any) -> Any:
+    return value

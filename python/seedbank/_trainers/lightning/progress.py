@@ -1,0 +1,45 @@
+"""Making Lightning's counters say where a checkpoint was taken, on any number of ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def is_epoch_cut(fit_loop: Any) -> bool:
+    """Lightning counts an epoch as done when it stops within it, as it does at `max_time`."""
+    epochs = fit_loop.epoch_progress.total
+    has_ended = 0 < epochs.started == epochs.processed
+    return has_ended and not fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def reopen_epoch(fit_loop: Any) -> None:
+    for epochs in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+        epochs.processed = epochs.completed = epochs.started - 1
+    fit_loop.restarting = True
+
+
+def recount_epochs(pl: Any, fit_loop: Any) -> None:
+    """Lightning miscounts the epochs after two kinds of checkpoint, so they become others."""
+    epochs, batches = fit_loop.epoch_progress.total, fit_loop.epoch_loop.batch_progress
+    if epochs.processed == epochs.started:
+        # From between two epochs, which with `max_steps` counts as within one.
+        pl.loops._Loop.restarting.fset(fit_loop, False)
+    elif batches.is_last_batch and batches.total.completed < batches.total.processed:
+        # From the end of the last batch, which skips the hooks at the end of the epoch.
+        batches.increment_completed()
+        fit_loop.epoch_loop._batches_that_stepped += 1
+
+
+def recount_batches(loop: Any, accumulation: int) -> None:
+    """A checkpoint's steps hold for any accumulation, and for one from within a step."""
+    progress = loop.batch_progress
+    steps = loop.automatic_optimization.optim_progress.optimizer.step.current.completed
+    batches = min(steps * accumulation, loop.trainer.num_training_batches)
+    counted = progress.current.completed + loop.restarted_on_train_batch_end
+    progress.increment_by(batches - counted, progress.is_last_batch)
+
+
+def is_between_batches(trainer: Any) -> bool:
+    """A checkpoint that is taken on an error, or within a pass, may be on some ranks only."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    return not trainer.interrupted and batches.processed == batches.ready

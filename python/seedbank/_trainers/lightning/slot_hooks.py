@@ -1,0 +1,102 @@
+"""Deciding which of the user's hooks belong to each slot, and which to the batch.
+
+A hook that only counts, or keeps an average, must run once however many passes a batch hides. One
+that augments the batch or masks a gradient must run in each. So a hook runs for the first pass, and
+for the others too if it then drew, or touched what it is about. Until it does either it cannot tell
+the slots apart, so all ranks decide alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from seedbank._local import libraries
+from seedbank._trainers.overriding import wrapped
+from seedbank.torch._sum.buffers import Buffers
+
+_HOOKS = "on_train_batch_start", "on_before_backward", "on_after_backward"
+_PLAIN = bool, int, float, str, bytes, type(None)
+
+
+class SlotHooks:
+    def __init__(self, pl: Any, trainer: Any, ours: Any, buffers: Buffers | None) -> None:
+        self._module = module = trainer.lightning_module
+        self._buffers = buffers
+        owners = [(it, pl.Callback) for it in trainer.callbacks if it is not ours]
+        self._hooks = [
+            (owner, name)
+            for owner, base in [*owners, (module, pl.LightningModule)]
+            for name in _HOOKS
+            if getattr(getattr(owner, name), "__func__", None) is not getattr(base, name)
+        ]
+        self._of_each_slot: set[int] = set()
+
+    @contextlib.contextmanager
+    def around_pass(self, *, is_hidden: bool) -> Iterator[None]:
+        wrapper = self._repeat if is_hidden else self._observe
+        with contextlib.ExitStack() as stack:
+            for number, (owner, name) in enumerate(self._hooks):
+                stack.enter_context(wrapped(owner, **{name: functools.partial(wrapper, number)}))
+            yield
+
+    def _repeat(self, number: int, hook: Callable[..., Any], *arguments: Any) -> Any:
+        return hook(*arguments) if number in self._of_each_slot else None
+
+    def _observe(self, number: int, hook: Callable[..., Any], *arguments: Any) -> Any:
+        owner, name = self._hooks[number]
+        own_arguments = arguments if owner is self._module else arguments[2:]
+
+        def subject() -> list[Any]:
+            if name == "on_after_backward":
+                return [it.grad for it in self._module.parameters()]
+            return _leaves(own_arguments[0])
+
+        before, draws = subject(), libraries.default_states()
+        versions = _versions(before)
+        with _Touched() as touched:
+            result = hook(*arguments)
+        is_opaque = not all(isinstance(it, (torch.Tensor, *_PLAIN)) for it in before)
+        has_changed = _versions(subject()) != versions or libraries.default_states() != draws
+        if is_opaque or has_changed or not touched.ids.isdisjoint(map(id, before)):
+            self._of_each_slot.add(number)
+        elif self._buffers and name == "on_train_batch_start":
+            self._buffers.accept(touched.ids)
+        return result
+
+
+class _Touched(TorchFunctionMode):  # type: ignore[misc]
+    """Notes the tensors that go into or come out of any of torch's functions and attributes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.ids.update(id(it) for it in _leaves([args, kwargs, result]) if torch.is_tensor(it))
+        return result
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        value = [*value.keys(), *value.values()]
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
+
+
+def _versions(leaves: list[Any]) -> list[Any]:
+    return [
+        it if isinstance(it, _PLAIN) else (id(it), None if _is_frozen(it) else it._version)
+        for it in leaves
+    ]
+
+
+def _is_frozen(leaf: Any) -> bool:
+    return not torch.is_tensor(leaf) or bool(leaf.is_inference())

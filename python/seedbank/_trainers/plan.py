@@ -1,0 +1,74 @@
+"""How a trainer's steps are made of slots, passes and batches.
+
+A batch is what the user's hooks and counters see, and a step has as many as the user's own
+accumulation says, on any number of ranks. The passes that fill the global batch are hidden in them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+from seedbank._base import checked
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data.layout import Layout, share
+from seedbank.torch._data.reader import Reader
+from seedbank.torch._data.step import Pass, Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    reader: Reader
+    accumulation: int
+    """The user's."""
+
+    @property
+    def layout(self) -> Layout:
+        return self.reader.layout
+
+    @property
+    def passes(self) -> int:
+        """Of each rank, in a full step."""
+        return self.layout.passes(self.layout.slots)
+
+    def batches_in(self, slots: int) -> int:
+        """The last step of an epoch may have fewer."""
+        return -(-slots * self.accumulation // self.layout.slots)
+
+    def batches_of(self, step: Step) -> list[Sequence[Pass]]:
+        """Where the ranks leave fewer passes than batches, some of the later ones have none."""
+        count = self.batches_in(step.slots)
+        shares = (share(len(step.passes), number, count) for number in range(count))
+        return [step.passes[it.start : it.stop] for it in shares]
+
+    def count(self, in_step: Callable[[int], int]) -> int:
+        """Adds up a function of each step's slots over an epoch. Like `len`, it may not know."""
+        if (slots := self.reader.count_slots()) is None:
+            raise TypeError("the training data has no length")
+        steps, rest = divmod(slots, self.layout.slots)
+        return steps * in_step(self.layout.slots) + in_step(rest)
+
+
+def count_slots(global_batch_size: int, batch_size: int | None) -> int:
+    total = checked.integer("global batch size", global_batch_size, least=1)
+    if batch_size is None:
+        raise InvalidArgumentError("global_batch_size needs batches of a known size")
+    if total % batch_size:
+        raise InvalidArgumentError(
+            f"a global batch of {total} is not a whole number of batches of {batch_size}"
+        )
+    return total // batch_size
+
+
+def largest_batch_size(global_batch_size: int, most: int) -> int:
+    """That fills the global batch evenly."""
+    total = checked.integer("global batch size", global_batch_size, least=1)
+    return next(size for size in itertools.count(most, -1) if total % size == 0)
+
+
+def slots_within(limit: float, slots: int, accumulation: int, in_epoch: int | None) -> int | None:
+    """`limit` is a number of batches, or a fraction of the epoch."""
+    if isinstance(limit, int):
+        return limit * slots // accumulation
+    return None if in_epoch is None else int(in_epoch * limit)

@@ -1,0 +1,26 @@
+"""The oldest releases that the trainers work with. The extras in pyproject.toml repeat them."""
+
+import importlib
+import re
+from types import ModuleType
+
+OLDEST = {
+    "accelerate": "1.10.0",
+    "lightning": "2.5.3",
+    "pytorch_lightning": "2.5.3",
+    "transformers": "5.3.0",
+}
+
+
+def imported(package: str) -> ModuleType:
+    module, oldest = importlib.import_module(package), OLDEST[package]
+    if _numbers(module.__version__) < _numbers(oldest):
+        raise ImportError(
+            f"seedbank's Trainer needs {package} {oldest} or later, and this is "
+            f"{module.__version__}; run pip install '{package}>={oldest}'"
+        )
+    return module
+
+
+def _numbers(version: str) -> list[int]:
+    return [*map(int, re.findall("[0-9]+", version)[:3])]

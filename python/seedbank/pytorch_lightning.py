@@ -1,0 +1,35 @@
+"""`pytorch_lightning.Trainer`, with the same weights after any crash and on any number of ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from seedbank._trainers import versions
+from seedbank._trainers.lightning.callback import Hooks
+from seedbank._trainers.lightning.mixin import Mixin
+from seedbank._trainers.overriding import require_mixin_first
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+_pl: Any = versions.imported("pytorch_lightning")
+
+
+class _Hooks(Hooks, _pl.Callback):  # type: ignore[misc]
+    pass
+
+
+class TrainerMixin(Mixin):
+    """Goes before a subclass of the stock class: `class Mine(TrainerMixin, TheirTrainer)`.
+
+    Its arguments are those of `seedbank.lightning.TrainerMixin`.
+    """
+
+    _pl, _Callback = _pl, _Hooks
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        require_mixin_first(cls, TrainerMixin, _pl.Trainer)
+
+
+class Trainer(TrainerMixin, _pl.Trainer):  # type: ignore[misc]
+    """In place of `pytorch_lightning.Trainer`. The seed is `seed_everything`'s."""

@@ -1,0 +1,1 @@
+"""Which samples and draws belong to a step, and loading them."""

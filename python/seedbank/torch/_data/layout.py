@@ -1,0 +1,76 @@
+"""Dealing the slots of a step to the ranks."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from seedbank._base.warning import warn
+from seedbank.errors import CheckpointError
+
+
+def share(slots: int, member: int, members: int) -> range:
+    """Consecutive slots, so that a rank can add most of its own before it meets the others."""
+    return range(-(-slots * member // members), -(-slots * (member + 1) // members))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    slots: int
+    """In a full step."""
+    member: int
+    members: int
+    is_lockstep: bool = False
+    """Whether a rank with fewer slots than another repeats one, so that both run as often."""
+    limit: int | None = None
+    """The most slots that an epoch may have."""
+    is_dealt_round: bool = False
+    """For a sharded model, whose ranks meet in every pass and so need consecutive slots in each."""
+
+    def share(self, slots: int) -> range:
+        if self.is_dealt_round:
+            return range(self.member, slots, self.members)
+        return share(slots, self.member, self.members)
+
+    def passes(self, slots: int) -> int:
+        """How many slots the busiest rank has."""
+        return -(-slots // self.members)
+
+    def working(self, slots: int, number: int) -> list[bool]:
+        """For each rank, whether its pass of that number is for a slot of its own."""
+        others = (dataclasses.replace(self, member=it) for it in range(self.members))
+        return [number < len(it.share(slots)) for it in others]
+
+    def to_load(self, slots: int) -> list[int]:
+        own = self.share(slots)
+        needs_spare = self.is_lockstep and len(own) < self.passes(slots)
+        return [*own, *[min(own.stop, slots - 1)] * needs_spare]
+
+
+def check_resumable(saved: Mapping[str, Any], now: Mapping[str, Any], *, warns: bool) -> None:
+    """Each has `slots`, and `batch_size` and `epoch_slots` where those are known."""
+    are_sized = saved["batch_size"] and now["batch_size"]
+    before, after = (it["slots"] * (it["batch_size"] if are_sized else 1) for it in (saved, now))
+    if before != after:
+        unit = "samples" if are_sized else "slots"
+        raise CheckpointError(
+            f"the checkpoint's global batch is {before} {unit} ({_describe(saved)}), and this "
+            f"job's is {after} ({_describe(now)}); resume with the same global batch"
+        )
+    if not warns:
+        return
+    if saved["slots"] != now["slots"]:
+        warn(
+            f"a step was {_describe(saved)} and is now {_describe(now)}, so its draws and sums "
+            "will not be those of an unbroken run; keep the batch size of a slot to get them"
+        )
+    elif saved["epoch_slots"] != now["epoch_slots"]:
+        warn(
+            f"an epoch had {saved['epoch_slots']} slots and now has {now['epoch_slots']}, so the "
+            "samples will not be those of an unbroken run; resume with the same dataset, and give "
+            "any limit on its batches as a fraction"
+        )
+
+
+def _describe(layout: Mapping[str, Any]) -> str:
+    size = f" of {layout['batch_size']}" if layout["batch_size"] else ""
+    return f"{layout['slots']} slots{size}"

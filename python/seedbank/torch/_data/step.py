@@ -1,0 +1,89 @@
+"""A position, a step and a pass, for plain loops and for the trainers alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from seedbank._local.scope import Scope
+from seedbank.torch._records.contents import Contents
+from seedbank.torch._records.schedule import Schedule
+
+
+class Scopes(Protocol):
+    def __call__(self, *path: str | int, audit: bool = True) -> Scope: ...
+
+
+class Recorder(Protocol):
+    """What a plain loop tells `Run.watch`."""
+
+    schedule: Schedule
+
+    def loaded(self, loader: str, step: int, contents: Mapping[int, Contents | None]) -> None: ...
+    def at(self, step: int, slot: int | None = None) -> None: ...
+    def gradients(self) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """Just before a step. It is the same on every rank."""
+
+    epoch: int = 0
+    step_in_epoch: int = 0
+    step: int = 0
+
+    @property
+    def epoch_began_at(self) -> int:
+        return self.step - self.step_in_epoch
+
+    def after_step(self) -> Position:
+        return Position(self.epoch, self.step_in_epoch + 1, self.step + 1)
+
+    def after_epoch(self) -> Position:
+        return Position(self.epoch + 1, 0, self.step)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One forward and backward pass of one rank."""
+
+    slot: int
+    batch: Any = None
+    contents: Contents | None = None
+    is_spare: bool = False
+    """It only keeps this rank beside the others, and whatever it computes is dropped."""
+    is_first: bool = False
+    is_last: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Step:
+    """This rank's part of one global batch. The fields after `batches` are for seedbank's own use."""
+
+    number: int
+    """From 0, and on through the epochs."""
+    epoch: int
+    slots: int
+    """How many the step has over all ranks. The last step of an epoch may have fewer."""
+    batches: dict[int, Any]
+    """This rank's batches by slot, of which there may be none."""
+    passes: Sequence[Pass] = dataclasses.field(repr=False)
+    loader: str = dataclasses.field(repr=False)
+    scopes: Scopes = dataclasses.field(repr=False)
+    recorder: Recorder | None = dataclasses.field(default=None, repr=False)
+    _updates: Iterator[int] = dataclasses.field(default_factory=itertools.count, repr=False)
+
+    def scope(self, slot: int, *, audit: bool = True) -> Scope:
+        """The scope for the model's draws in a slot."""
+        return self.scopes(f"{self.loader}/model", self.number, slot, audit=audit)
+
+    def scope_of(self, part: str, *path: int) -> Scope:
+        """The scope for another part of the step, which is not recorded."""
+        return self.scopes(f"{self.loader}/{part}", self.number, *path, audit=False)
+
+    def scope_of_next_update(self) -> Scope:
+        """A step may have several optimizers, or use one twice."""
+        count = next(self._updates)
+        return self.scope_of("optimizer", *[count] * (count > 0))

@@ -1,0 +1,1 @@
+"""Random tensors that are the same on any sharding and device."""

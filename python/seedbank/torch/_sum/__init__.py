@@ -1,0 +1,1 @@
+"""Computing a step as DDP would with one rank for each slot, on any number of ranks."""

@@ -1,0 +1,208 @@
+"""The rule for buffers: every slot starts from the step's, and slot 0's become the model's.
+
+Changes are found by comparing with a copy, since BatchNorm and writes through `.data` leave no
+other trace. A buffer that stays as it is gets copied once, and is never written to or sent again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._sum.ranks import Ranks, is_dense
+
+_Key = tuple[str, str]
+"""The names of a module and of its buffer."""
+
+
+class _Mark(NamedTuple):
+    """A module as each slot is to find it."""
+
+    module: Any
+    buffers: dict[str, Any]
+    attributes: dict[str, Any]
+
+
+class _Change(NamedTuple):
+    value: Any
+    is_replaced: bool
+    is_persistent: bool
+    numbers: dict[str, Any]
+    """Attributes that changed with a replaced buffer and may describe it, like a cache's length."""
+
+
+class Buffers:
+    def __init__(self, model: Any, ranks: Ranks, unshared: Container[Any]) -> None:
+        """`unshared` has the modules and names of the buffers that the user keeps from DDP."""
+        self._model = model
+        self._ranks = ranks
+        self._unshared = unshared
+        self._marks: dict[str, _Mark] = {}
+        self._copies: dict[Any, Any] = {}
+        self._unsent: dict[_Key, _Change] = {}
+        self._of_first_slot: dict[_Key, _Change] = {}
+
+    def begin(self, slots: int) -> None:
+        """Every rank takes up rank 0's buffers, as in DDP's forward pass."""
+        self._of_first_slot = {}
+        if slots == self._ranks.count == 1:
+            self._marks, self._copies = {}, {}
+            return
+        if not self._marks:
+            self._mark(())
+            if self._ranks.count > 1 and self._ranks.own == 0:
+                self._unsent = self._read(filter(self._is_shared, self._keys()))
+        elif self._ranks.own == 0:
+            self.accept()
+        else:
+            self._undo(self._changed())
+        self._follow_first_rank()
+
+    @contextlib.contextmanager
+    def isolated(self, slot: int | None) -> Iterator[None]:
+        """Takes back what the block does to the buffers."""
+        try:
+            yield
+        finally:
+            changed = self._changed()
+            if slot == 0:
+                self._of_first_slot = self._read(changed)
+            self._undo(changed)
+
+    def accept(self, only: Container[int] | None = None) -> None:
+        """What has changed is no slot's doing, so all slots see it. `only` has tensors' ids."""
+        if changed := self._changed(only):
+            self._keep(self._read(changed))
+
+    def finish(self) -> None:
+        if self._marks:
+            self._apply(self._of_first_slot)
+            self._keep(self._of_first_slot)
+            self._follow_first_rank()
+
+    def _follow_first_rank(self) -> None:
+        changes, self._unsent = self._unsent, {}
+        if self._ranks.count > 1:
+            changes = self._ranks.broadcast(changes or None) or {}
+        if self._ranks.own:
+            self._apply(changes)
+        self._mark(changes if self._ranks.own else ())
+
+    def _keep(self, changes: dict[_Key, _Change]) -> None:
+        self._unsent |= changes
+        if changes:
+            self._mark(changes)
+
+    def _mark(self, changed: Iterable[_Key]) -> None:
+        stale = {self._marks[path].module._buffers.get(name) for path, name in changed}
+        self._marks = {
+            path: _Mark(it, dict(it._buffers), dict(vars(it)))
+            for path, it in self._model.named_modules()
+        }
+        held = (it for mark in self._marks.values() for it in mark.buffers.values())
+        self._copies = {
+            it: self._copies[it] if it in self._copies and it not in stale else it.detach().clone()
+            for it in held
+            if is_dense(it)
+        }
+
+    def _keys(self) -> Iterator[_Key]:
+        for path, mark in self._marks.items():
+            if mark.buffers or mark.module._buffers:
+                yield from ((path, name) for name in mark.buffers | mark.module._buffers)
+
+    def _changed(self, only: Container[int] | None = None) -> list[_Key]:
+        changed = []
+        for path, name in self._keys():
+            now = self._marks[path].module._buffers.get(name)
+            is_replaced = now is not self._marks[path].buffers.get(name)
+            if only is not None and id(now) not in only:
+                continue
+            if is_replaced or (now in self._copies and not _are_equal(now, self._copies[now])):
+                changed.append((path, name))
+        return changed
+
+    def _is_shared(self, key: _Key) -> bool:
+        module = self._marks[key[0]].module
+        return is_dense(module._buffers.get(key[1])) and (module, key[1]) not in self._unshared
+
+    def _read(self, keys: Iterable[_Key]) -> dict[_Key, _Change]:
+        changes = {}
+        for path, name in keys:
+            mark = self._marks[path]
+            if (mark.module, name) in self._unshared:
+                raise InvalidArgumentError(
+                    f"DDP is told to ignore the buffer {path}.{name}, and training changes it, so "
+                    "it would depend on the number of ranks; let DDP have it"
+                )
+            now = mark.module._buffers.get(name)
+            is_replaced = now is not mark.buffers.get(name)
+            changes[path, name] = _Change(
+                now.detach().clone() if is_dense(now) else now,
+                is_replaced,
+                name not in mark.module._non_persistent_buffers_set,
+                _changed_numbers(mark) if is_replaced else {},
+            )
+        return changes
+
+    def _undo(self, keys: Iterable[_Key]) -> None:
+        for path, name in keys:
+            module, buffers, attributes = mark = self._marks[path]
+            if (before := buffers.get(name)) is not module._buffers.get(name):
+                _put_back(module._buffers, buffers, [name])
+                _put_back(vars(module), attributes, _changed_numbers(mark))
+            if before in self._copies:
+                _write(before, self._copies[before])
+
+    def _apply(self, changes: dict[_Key, _Change]) -> None:
+        for (path, name), change in changes.items():
+            module = self._marks[path].module
+            held, value = module._buffers.get(name), change.value
+            if is_dense(held) and not change.is_replaced:
+                _write(held, value)
+                continue
+            if is_dense(held) and is_dense(value) and held.device.type == value.device.type:
+                value = value.to(held.device)
+            module.register_buffer(name, value, persistent=change.is_persistent)
+            vars(module).update(change.numbers)
+
+
+def _changed_numbers(mark: _Mark) -> dict[str, Any]:
+    now = vars(mark.module).items()
+    numbers = ((name, it) for name, it in now if type(it) in (bool, int, float))
+    return {name: it for name, it in numbers if it is not mark.attributes.get(name)}
+
+
+def _put_back(now: dict[str, Any], before: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if name in before:
+            now[name] = before[name]
+        else:
+            del now[name]
+
+
+def _write(tensor: Any, value: Any) -> None:
+    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+        tensor.data = value.to(tensor.device, copy=True)
+    elif not _are_equal(tensor, value := value.to(tensor.device)):
+        # A constant may be a view that cannot be written to.
+        tensor.data.copy_(value)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    return bool(torch.equal(*_as_words(first, second)))
+
+
+def _as_words(*tensors: Any) -> list[Any]:
+    """The widest that fit, which are the quickest to compare."""
+    flat = [it.detach().contiguous().view(-1) for it in tensors]
+    edges = (edge * it.element_size() for it in flat for edge in (it.storage_offset(), len(it)))
+    kind = torch.uint8 if any(edge % 8 for edge in edges) else torch.int64
+    return [it.as_strided([len(it)], [1]).view(kind) for it in flat]

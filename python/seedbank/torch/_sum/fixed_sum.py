@@ -1,0 +1,175 @@
+"""A step whose gradients and buffers depend on the slots alone."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data.layout import Layout
+from seedbank.torch._data.step import Pass, Step
+from seedbank.torch._shards import fsdp_modules
+from seedbank.torch._sum import ddp, metrics, norm
+from seedbank.torch._sum.buffers import Buffers
+from seedbank.torch._sum.exchange import add_across_ranks
+from seedbank.torch._sum.models import why_not_summable
+from seedbank.torch._sum.ranks import Ranks
+from seedbank.torch._sum.sharded import ShardedSum
+from seedbank.torch._sum.tree import Tree
+
+_Gradients = dict[Any, Any]
+"""By parameter. One that is frozen or unused is left out."""
+
+_DENSE = 1
+"""What a rank reports for a gradient: 0 for none, and for a sparse one this plus its dimensions."""
+
+
+class FixedSum:
+    """Plain loops and both trainers put each of a step's passes inside `computing`."""
+
+    def __init__(self, model: Any, group: Any = None) -> None:
+        if reason := why_not_summable(model):
+            raise InvalidArgumentError(f"the gradients cannot be added in a fixed order: {reason}")
+        self._model = model
+        self._sharded = sharded = ShardedSum(model) if fsdp_modules(model) else None
+        group = sharded.mesh.get_group() if sharded else group
+        self.ranks = ranks = Ranks(model, group, sharded and sharded.mesh.device_type)
+        self.layout = Layout(0, ranks.own, ranks.count, is_dealt_round=self.is_sharded)
+        self.buffers = Buffers(model, ranks, ddp.ignored_in(model) if ranks.count > 1 else ())
+        self._wrappers = ddp.wrappers_in(model)
+        self._tree: Tree[_Gradients] = Tree(_add)
+        self._sparse_dimensions: dict[Any, int] = {}
+        self._passes: list[Pass] = []
+        if ranks.count > 1 and (name := ddp.ignored_parameter(model)):
+            raise _left_to_ddp(f"DDP is told to ignore {name}, so each rank would train its own")
+        if ranks.count > 1 and not (self._wrappers or sharded):
+            for tensor in *model.parameters(), *model.buffers():
+                ranks.copy_first(tensor)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._sharded is not None
+
+    @contextlib.contextmanager
+    def computing(self, step: Step, current: Pass) -> Iterator[None]:
+        """After the last pass, every rank has the gradients and the buffers of the whole step."""
+        with self.isolating(step, current), self.summing(step, current):
+            yield
+
+    @contextlib.contextmanager
+    def isolating(self, step: Step, current: Pass) -> Iterator[None]:
+        """The half of `computing` that keeps the passes from seeing each other."""
+        if current.is_first:
+            self.buffers.begin(step.slots)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.buffers.isolated(None if current.is_spare else current.slot))
+            if current.is_spare:
+                stack.enter_context(metrics.uncounted(self._model))
+            yield
+        if current.is_last:
+            self.buffers.finish()
+
+    @contextlib.contextmanager
+    def summing(self, step: Step, current: Pass) -> Iterator[None]:
+        """The half of `computing` that takes the gradients."""
+        if current.is_first:
+            self._begin()
+        if self._sharded:
+            self._sharded.reshard()
+        self._model.zero_grad(set_to_none=True)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(ddp.set_aside(self._wrappers))
+            if self._sharded:
+                stack.enter_context(self._sharded.passing(len(self._passes), step.slots))
+            yield
+        self._passes.append(current)
+        if not current.is_spare and not self._sharded:
+            taken = {it: self._dense(it) for it in self._model.parameters() if it.grad is not None}
+            self._tree.push(range(current.slot, current.slot + 1), taken)
+        if current.is_last:
+            self._finish(step.number, step.slots)
+
+    def clip(self, parameters: Iterable[Any], max_norm: float) -> Any:
+        if self._sharded:
+            self._sharded.reshard()
+        gradients = [it.grad for it in parameters if it.grad is not None]
+        return norm.clip(gradients, max_norm, self._sharded and self._sharded.mesh)
+
+    def _begin(self) -> None:
+        self._tree, self._passes = Tree(_add), []
+        if name := ddp.communication_hook(self._wrappers):
+            raise _left_to_ddp(f"DDP has the communication hook {name}, which would not be called")
+
+    def _finish(self, step: int, slots: int) -> None:
+        taken = [it.slot for it in self._passes if not it.is_spare]
+        if taken != list(self.layout.share(slots)):
+            raise InvalidArgumentError(
+                f"step {step} ran slots {taken} on rank {self.ranks.own}, which is not each of its "
+                "own once; an optimizer that repeats part of a step needs fixed_sum=False"
+            )
+        if self._sharded:
+            self._agree_on_used(step, slots, ())
+        else:
+            self._model.zero_grad(set_to_none=True)
+            totals = self._tree.total() if self.ranks.count == 1 else self._exchange(step, slots)
+            for parameter, total in totals.items():
+                dimensions = self._sparse_dimensions.pop(parameter, None)
+                parameter.grad = total if dimensions is None else total.to_sparse(dimensions)
+        self._tree, self._passes = Tree(_add), []
+
+    def _exchange(self, step: int, slots: int) -> _Gradients:
+        partial_sums = [gradients for _, gradients in self._tree.subtrees]
+        own = collections.ChainMap(*partial_sums)
+        used = self._agree_on_used(step, slots, own)
+        totals = {it: own[it] if it in own else torch.empty_like(it) for it in used}
+        alike = collections.defaultdict(list)
+        for parameter, total in totals.items():
+            alike[total.device, total.dtype].append(parameter)
+        for parameters in alike.values():
+            rows = [[gradients.get(it) for it in parameters] for gradients in partial_sums]
+            add_across_ranks(rows, [totals[it] for it in parameters], slots, self.ranks.group)
+        return totals
+
+    def _agree_on_used(self, step: int, slots: int, own: Any) -> list[Any]:
+        """The parameters that have a gradient on any rank. The others keep none, as on one rank."""
+        parameters = list(self._model.parameters())
+        kinds = [(it in own) * _DENSE + self._sparse_dimensions.get(it, 0) for it in parameters]
+        report = torch.tensor([step, -step, slots, -slots, *kinds], device=self.ranks.device)
+        dist.all_reduce(report, dist.ReduceOp.MAX, group=self.ranks.group)
+        latest, earliest, most, fewest, *kinds = report.abs().tolist()
+        if (earliest, fewest) != (latest, most):
+            raise InvalidArgumentError(
+                f"the ranks are at steps {earliest} to {latest}, of {fewest} to {most} slots; "
+                "every rank must load the same state into its loader, and take every step"
+            )
+        by_kind = list(zip(parameters, kinds))
+        self._sparse_dimensions = {it: kind - _DENSE for it, kind in by_kind if kind > _DENSE}
+        return [it for it, kind in by_kind if kind]
+
+    def _dense(self, parameter: Any) -> Any:
+        """Laid out as `empty_like` would, since ranks match elements by where they are stored."""
+        gradient = parameter.grad.detach()
+        if gradient.is_sparse:
+            self._sparse_dimensions[parameter] = gradient.sparse_dim()
+            gradient = gradient.to_dense()
+        if gradient.is_contiguous() and parameter.is_contiguous():
+            return gradient
+        return torch.empty_like(parameter).copy_(gradient)
+
+
+def _left_to_ddp(cause: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{cause}; go without that, or leave the sum to DDP, whose weights depend on the number "
+        "of ranks: a trainer does so with fixed_sum=False, and a loop without GradientSum"
+    )
+
+
+def _add(left: _Gradients, right: _Gradients) -> _Gradients:
+    for parameter, gradient in right.items():
+        left[parameter] = left[parameter].add_(gradient) if parameter in left else gradient
+    return left

@@ -1,0 +1,80 @@
+"""The fixed sum, for a plain loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from seedbank._base.warning import warn
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data.step import Pass, Step
+from seedbank.torch._sum import accelerated
+from seedbank.torch._sum.fixed_sum import FixedSum
+from seedbank.torch._sum.models import sync_batch_norm_caveat
+from seedbank.torch._sum.updates import Updates
+
+_NO_PASS = Pass(0, is_spare=True, is_first=True, is_last=True)
+
+
+class GradientSum:
+    """Computes a step as DDP would with one rank for each slot, whichever ranks there are.
+
+    It takes the place of `DistributedDataParallel`, and like it starts by copying the first rank's
+    parameters to the others. A model that is wrapped in one works too, and so does one that
+    `fully_shard` has sharded. `group` is the process group of the ranks that share the slots, and
+    `scaler` the loop's `GradScaler`, if it has one.
+    """
+
+    def __init__(self, model: Any, *, group: Any = None, scaler: Any = None) -> None:
+        self._model = model
+        self._sum = FixedSum(model, group)
+        self._updates = Updates(model)
+        if scaler is not None:
+            # It makes its scale on first use, which a rank with no slot would never get to.
+            scaler.scale(torch.zeros((), device=next(model.parameters()).device))
+        if self._sum.ranks.own == 0 and (caveat := sync_batch_norm_caveat(model)):
+            warn(caveat)
+
+    def over(self, step: Step) -> Iterator[Any]:
+        """Yields this rank's batches, each inside its slot's scope, for a forward and backward pass.
+
+        When the loop ends, each parameter's `grad` has been replaced by the sum over all slots, on
+        every rank. So divide a mean loss by `step.slots`, and clip afterwards.
+        """
+        self._check(step)
+        self._updates.follow(step)
+        for current in step.passes:
+            if current.is_spare and step.recorder:
+                step.recorder.at(step.number)
+            scope = step.scope(current.slot, audit=not current.is_spare)
+            with self._sum.computing(step, current), scope:
+                yield current.batch if current.is_spare else step.batches[current.slot]
+        if not step.passes:
+            with self._sum.computing(step, _NO_PASS):
+                pass
+        if all(it.grad is None for it in self._model.parameters()):
+            warn(
+                "no slot of a step had a gradient; call backward inside the loop over "
+                "GradientSum.over, and do not make a list of it"
+            )
+        if step.recorder:
+            step.recorder.at(step.number)
+            step.recorder.gradients()
+
+    def clip_grad_norm_(self, max_norm: float) -> Any:
+        """As torch's function on all the parameters, but the same to the bit on any sharding."""
+        return self._sum.clip(self._model.parameters(), max_norm)
+
+    def _check(self, step: Step) -> None:
+        layout = self._sum.layout
+        if list(step.batches) != list(layout.share(step.slots)):
+            raise InvalidArgumentError(
+                f"rank {layout.member} of {layout.members} was given slots {list(step.batches)} of "
+                f"{step.slots}; make the loader and the sum after init_process_group, for the same "
+                "ranks, and give the loader sharded=True if the model is under FSDP, and only then"
+            )
+        if self._sum.is_sharded and len(step.passes) < layout.passes(step.slots):
+            raise InvalidArgumentError("under FSDP, give the loader sharded=True")
+        accelerated.check()

@@ -1,0 +1,133 @@
+"""The same tree under FSDP2, where no rank holds a whole gradient.
+
+The slots are dealt round the ranks, so that each pass has consecutive ones. An all-to-all takes the
+place of each reduce-scatter, and a rank adds the pieces of its own shard along the tree. FSDP gets
+the total in the last pass, and zeros before that.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._shards import fsdp_modules, is_dtensor
+from seedbank.torch._sum.tree import Tree
+
+
+def why_not_shard_summable(model: Any) -> str | None:
+    if not hasattr(fsdp_modules(model)[0], "set_custom_reduce_scatter"):
+        return "this version of torch is too old, since its FSDP has no set_custom_reduce_scatter"
+    trained = [(name, it) for name, it in _sharded_parameters(model) if it.requires_grad]
+    for name, parameter in trained:
+        if not is_dtensor(parameter):
+            return f"FSDP shards the model, but not {name}"
+        if parameter.device_mesh.ndim > 1 or parameter.device_mesh != trained[0][1].device_mesh:
+            return f"{name} is replicated or split in other ways beside FSDP's sharding"
+    return None
+
+
+class ShardedSum:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._modules = fsdp_modules(model)
+        self.mesh = next(it.device_mesh for _, it in _sharded_parameters(model) if is_dtensor(it))
+        self._trees: dict[tuple[int, int], Tree[Any]] = {}
+        """By module and by its call within a pass, since FSDP reduces after each."""
+        self._calls: collections.Counter[int] = collections.Counter()
+        self._pass: tuple[range, int] | None = None
+        """Its slots, and how many the step has."""
+        self._first_use: object = None
+        for number, module in enumerate(self._modules):
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+            add = functools.partial(self._add, number)
+            if self.mesh.size() > 1:
+                module.set_custom_reduce_scatter(_AllToAll(add))
+            else:
+                # One rank makes no reduce-scatter.
+                module.set_all_reduce_hook(lambda output, add=add: add(output[None], output))
+
+    def reshard(self) -> None:
+        _reshard(self._modules)
+
+    @contextlib.contextmanager
+    def passing(self, number: int, slots: int) -> Iterator[None]:
+        """Around this rank's pass of that number, in a step of so many slots."""
+        ranks = self.mesh.size()
+        self._pass = range(slots)[number * ranks :][:ranks], slots
+        self._calls.clear()
+        if number == 0:
+            self._trees.clear()
+        for module in self._modules:
+            module.set_requires_gradient_sync(True, recurse=False)
+        try:
+            yield
+        finally:
+            self._pass = None
+        self.reshard()
+        use = [it.grad is None for it in self._model.parameters()], dict(self._calls)
+        if number == 0:
+            self._first_use = use
+        elif use != self._first_use:
+            raise _uneven_use()
+
+    def _add(self, module: int, pieces: Any, output: Any) -> None:
+        """`pieces` has a row from each rank. That of a rank with no slot of its own is dropped."""
+        if self._pass is None:
+            output.copy_(pieces.mean(dim=0))
+            return
+        (slots, count), key = self._pass, (module, self._calls[module])
+        self._calls[module] += 1
+        tree = self._trees.setdefault(key, Tree(torch.Tensor.add_))
+        if slots.start and [it.shape for _, it in tree.subtrees[:1]] != [output.shape]:
+            raise _uneven_use()
+        for slot, piece in zip(slots, pieces.to(torch.promote_types(pieces.dtype, torch.float32))):
+            tree.push(range(slot, slot + 1), piece)
+        if slots.stop == count:
+            output.copy_(self._trees.pop(key).total())
+        else:
+            # A row would keep all the ranks' rows in memory.
+            tree.subtrees = [(k, it if it._base is None else it.clone()) for k, it in tree.subtrees]
+            output.zero_()
+
+
+class _AllToAll:
+    """Has the methods of FSDP's `ReduceScatter`."""
+
+    def __init__(self, add: Any) -> None:
+        self._add = add
+
+    def allocate(self, size: Sequence[int], *, dtype: Any, device: Any) -> Any:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Any, input_tensor: Any, group: Any, **_: Any) -> None:
+        received = torch.empty_like(input_tensor)
+        dist.all_to_all_single(
+            received.view(torch.uint8), input_tensor.view(torch.uint8), group=group
+        )
+        self._add(received.view(group.size(), -1), output_tensor)
+
+
+def _reshard(modules: list[Any]) -> None:
+    """After an evaluation, a module may show its whole parameters, which have no gradients."""
+    for module in modules:
+        module.reshard()
+
+
+def _sharded_parameters(model: Any) -> list[tuple[str, Any]]:
+    _reshard(fsdp_modules(model))
+    return list(model.named_parameters())
+
+
+def _uneven_use() -> InvalidArgumentError:
+    return InvalidArgumentError(
+        "the slots of a step used different parts of the model, which FSDP cannot add up; call "
+        "set_reduce_scatter_unused_params(True) on the model, and run each module in every slot"
+    )

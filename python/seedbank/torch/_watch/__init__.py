@@ -1,0 +1,1 @@
+"""Recording steps for `seedbank diff`."""
