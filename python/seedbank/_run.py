@@ -83,7 +83,7 @@ def join(
 
 def seat_of(run: Run) -> Seat:
     """For the other facades."""
-    return run._seat
+    return run._seat  # noqa: SLF001, as this is the class's own module
 
 
 class Run(Streams):

@@ -1,6 +1,7 @@
 """One unbroken worker, beside two that are killed mid-epoch and resumed as three."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -59,6 +60,22 @@ def test_lightning_under_its_own_launchers(tmp_path):
     assert sorted(it.stem for it in tmp_path.glob("broken/*.ckpt")) == ["step=3", "step=6"]
     assert launch(job, tmp_path / "broken", 3, "resume", "ddp")
     assert_same_weights(tmp_path / "one", tmp_path / "broken")
+
+
+def test_a_resnet_under_lightnings_command_line(tmp_path):
+    def job(name, devices, *more):
+        saver = {"dirpath": str(tmp_path / name), "filename": "{step}", "every_n_train_steps": 3}
+        saver = {"class_path": "ModelCheckpoint", "init_args": saver}
+        options = {"devices": devices, "global_batch_size": 12, "callbacks": json.dumps([saver])}
+        options |= {"default_root_dir": tmp_path / name}
+        flags = [f"--trainer.{name}={it}" for name, it in options.items()]
+        return launch(HERE / "resnet_job.py", "fit", "--seed_everything=7", *flags, *more)
+
+    assert job("one", 1)
+    assert not job("broken", 2, "--model.dies_at=7")
+    assert job("broken", 3, f"--ckpt_path={tmp_path}/broken/step=6.ckpt")
+    assert_same_weights(tmp_path / "one", tmp_path / "broken")
+    assert all(it.isfinite().all() for it in torch.load(tmp_path / "one/weights.pt"))
 
 
 def test_the_sharded_example_under_torchrun(tmp_path):

@@ -127,11 +127,10 @@ def test_weight_averaging_gets_its_last_epoch_for_batch_norm(tmp_path):
         averaging = StochasticWeightAveraging(0.01, swa_epoch_start=2)
         data = loader(drop_last=True)
         fit(tmp_path, model=lambda: model, data=lambda: data, callbacks=[averaging])
-        return digest(model.parameters()), bool(model.net[1].running_mean.any())
+        return digest(model.state_dict().values()), bool(model.net[1].running_mean.any())
 
-    (one,), warned = on_ranks(1, averaged)
-    assert_one(warned, "BatchNorm")
-    assert one[1] and on_ranks(3, averaged)[0] == [one] * 3
+    one = agreed(1, averaged)
+    assert one[1] and agreed(3, averaged) == one
 
 
 @pytest.mark.parametrize("limit", [None, 0.5])
@@ -139,6 +138,7 @@ def test_with_nothing_random_it_learns_as_the_stock_class_does(tmp_path, limit):
     def learned(kind):
         rows = [(torch.arange(8.0).mul(it).sin(), torch.eye(3)[it % 3]) for it in range(39)]
         options = {"model": lambda: Model(False), "data": lambda: loader(rows, collate_fn=None)}
+        options |= {"use_distributed_sampler": False}
         model = fit(tmp_path, kind=kind, limit_train_batches=limit, gradient_clip_val=0, **options)
         return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
 
@@ -165,13 +165,6 @@ class Manual(Model):
         self.optimizers().step()
 
 
-class Normed(Model):
-    def __init__(self):
-        super().__init__()
-        self.net.append(torch.nn.Unflatten(1, (1, 3))).append(torch.nn.BatchNorm1d(1))
-        self.net.append(torch.nn.Flatten())
-
-
 class Paired(Model):
     def on_after_batch_transfer(self, batch, dataloader_idx):
         return batch["a"]
@@ -183,7 +176,6 @@ def test_what_is_not_promised_is_said_once(tmp_path):
     scheduled = {"accumulate_grad_batches": 1, "callbacks": [GradientAccumulationScheduler({1: 2})]}
     for options, said in [
         ({"checkpoint": tmp_path / "stock/step=4.ckpt"}, "not saved by"),
-        ({"model": Normed}, "net.4 is a BatchNorm1d"),
         (manual, "manual optimization"),
         (scheduled, "GradientAccumulationScheduler"),
         ({"model": Paired, "data": lambda: {"a": loader(), "b": loader()}}, "is a dict"),

@@ -247,7 +247,7 @@ def test_what_is_not_promised_is_said_once(unbroken, tmp_path):
     )
 
     def with_batch_norm():
-        trainer = make(tmp_path, 2)
+        trainer = make(tmp_path, 2, ours={"fixed_sum": False})
         trainer.model.norm = torch.nn.BatchNorm1d(1)
         return weights(trainer)
 

@@ -146,7 +146,7 @@ class Dataset(Generic[T_co]):
 def unkeyed(dataset: Any) -> tuple[Any, list[Any]]:
     """The dataset that a `Dataset` wraps, and what it reseeds. Any other is returned as it is."""
     if isinstance(dataset, Dataset):
-        return dataset.dataset, dataset._reseed
+        return dataset.dataset, dataset._reseed  # noqa: SLF001, as this is the class's own module
     return dataset, []
 
 

@@ -5,7 +5,7 @@ import re
 from types import ModuleType
 
 OLDEST = {
-    "accelerate": "1.10.0",
+    "accelerate": "1.6.0",
     "lightning": "2.5.3",
     "pytorch_lightning": "2.5.3",
     "transformers": "5.3.0",

@@ -66,8 +66,8 @@ def check_resumable(saved: Mapping[str, Any], now: Mapping[str, Any], *, warns: 
     elif saved["epoch_slots"] != now["epoch_slots"]:
         warn(
             f"an epoch had {saved['epoch_slots']} slots and now has {now['epoch_slots']}, so the "
-            "samples will not be those of an unbroken run; resume with the same dataset, and give "
-            "any limit on its batches as a fraction"
+            "samples will not be those of an unbroken run; resume with the same dataset, and a "
+            "limit on its batches that leaves as many"
         )
 
 

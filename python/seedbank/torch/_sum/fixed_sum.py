@@ -48,8 +48,9 @@ class FixedSum:
         if ranks.count > 1 and (name := ddp.ignored_parameter(model)):
             raise _left_to_ddp(f"DDP is told to ignore {name}, so each rank would train its own")
         if ranks.count > 1 and not (self._wrappers or sharded):
-            for tensor in *model.parameters(), *model.buffers():
-                ranks.copy_first(tensor)
+            for parameter in model.parameters():
+                ranks.copy_first(parameter)
+            self.buffers.begin(ranks.count)
 
     @property
     def is_sharded(self) -> bool:
