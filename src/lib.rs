@@ -39,6 +39,8 @@ mod client;
 mod files;
 pub mod formats;
 pub mod gpu;
+#[doc(hidden)]
+pub mod internal;
 mod model;
 pub mod rng;
 pub mod sample;

@@ -7,7 +7,7 @@ import multiprocessing.util
 import os
 from typing import Any
 
-from . import _inherited, _native
+from . import _native
 from ._credentials import Credentials
 from .errors import SeedbankError, UnavailableError, _warn
 
@@ -29,7 +29,6 @@ class Connection:
         self.endpoint = endpoint
         self.name = name
         self.server = _native.Run(endpoint, name, timeout, credentials, incarnation)
-        _inherited.watch(endpoint)
         self._timeout = timeout
         self._credentials = credentials
         self._at_exit: dict[int, multiprocessing.util.Finalize[None]] = {}

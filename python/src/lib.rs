@@ -7,6 +7,7 @@ mod checksum;
 mod derive;
 mod error;
 mod gpu;
+mod inherited_sockets;
 mod order;
 mod portable;
 mod process;
@@ -41,6 +42,8 @@ fn own_addresses() -> PyResult<Vec<String>> {
 
 #[pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use super::checksum::weighted_sum;
     #[pymodule_export]
@@ -62,4 +65,9 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        super::inherited_sockets::let_go_at_every_fork(module.py())
+    }
 }

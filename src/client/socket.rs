@@ -10,31 +10,39 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use hyper_util::client::legacy::connect::HttpConnector;
+use futures_util::TryFutureExt;
 use hyper_util::rt::TokioIo;
-use tokio::io::AsyncWrite;
-use tokio::net::tcp::OwnedWriteHalf;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::{Channel, Endpoint};
-use tower::ServiceExt;
+use tower::service_fn;
 
-struct Writer {
-    socket: OwnedWriteHalf,
+use super::dial::dial;
+use super::open_sockets::ListedSocket;
+
+struct Coalescing {
+    socket: ListedSocket,
     is_calling: Arc<AtomicBool>,
 }
 
 /// Whoever starts a call sets `is_calling`.
 pub fn connect_lazily(to: &Endpoint, timeout: Duration, is_calling: Arc<AtomicBool>) -> Channel {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(timeout));
-    to.connect_with_connector_lazy(tcp.map_response(move |connected: TokioIo<_>| {
-        let (reader, socket) = tokio::net::TcpStream::into_split(connected.into_inner());
-        TokioIo::new(tokio::io::join(reader, Writer { socket, is_calling }))
+    to.connect_with_connector_lazy(service_fn(move |uri| {
+        let is_calling = is_calling.clone();
+        dial(uri, timeout).map_ok(|socket| TokioIo::new(Coalescing { socket, is_calling }))
     }))
 }
 
-impl AsyncWrite for Writer {
+impl AsyncRead for Coalescing {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(self.socket.stream()).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Coalescing {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -45,14 +53,14 @@ impl AsyncWrite for Writer {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
-        Pin::new(&mut self.socket).poll_write(context, bytes)
+        Pin::new(self.socket.stream()).poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(context)
+        Pin::new(self.socket.stream()).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(context)
+        Pin::new(self.socket.stream()).poll_shutdown(context)
     }
 }

@@ -5,7 +5,9 @@ import io
 import os
 import pickle
 import random
+import socket
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -15,6 +17,8 @@ from harness import draws, eventually, in_child
 from ranks import assert_one, on_ranks
 
 import seedbank
+
+HTTP2_SETTINGS = 4
 
 
 def as_members(count, work):
@@ -350,6 +354,44 @@ def test_a_killed_members_seat_is_free_though_its_loader_worker_lives_on(run):
     # The server's own pings would take 20 seconds or more to notice.
     eventually(lambda: not is_seated(), patience=10)
     os.close(held), os.close(release)
+
+
+def address_of(server):
+    host, port = server.endpoint.rsplit(":", 1)
+    return host, int(port)
+
+
+def test_a_users_own_socket_to_the_server_works_in_a_forked_child(run, server):
+    def greet():
+        own.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        return own.recv(9, socket.MSG_WAITALL)
+
+    with socket.create_connection(address_of(server)) as own:
+        frame = in_child(greet).result()
+    assert frame[3] == HTTP2_SETTINGS
+
+
+def test_children_forked_while_connections_come_and_go_get_none_and_lose_no_file(run, server):
+    def is_to_server(descriptor):
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as copy,
+        ):
+            return copy.getpeername() == address_of(server)
+
+    def status_of_a_child(_):
+        seedbank.join("job").close()
+        # This may take the number of a socket that has just been closed.
+        with open(__file__, "rb") as file:
+            if (child := os.fork()) == 0:
+                with contextlib.suppress(BaseException):
+                    has_connection = any(map(is_to_server, os.listdir("/proc/self/fd")))
+                    os._exit(1 if has_connection else 0 if file.read(1) else 2)
+                os._exit(3)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(status_of_a_child, range(60))) == {0}
 
 
 def test_a_join_before_the_process_group_is_reported(run):
