@@ -50,7 +50,6 @@ pub struct Args {
 enum Engine {
     #[value(name = "mt19937_64")]
     Mt19937_64,
-    #[value(alias = "minstd_rand")]
     Minstd,
 }
 
