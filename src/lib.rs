@@ -50,8 +50,8 @@ mod wire;
 
 pub use base::error::{Error, ErrorKind, Result};
 pub use client::{
-    Auditor, Checkpoint, Checkpointed, Client, ClientBuilder, DiffPoint, Generator, Restore,
-    Restored, Resume, Resumed, Run, RunDiff,
+    Auditor, Checkpoint, Checkpointed, Client, ClientBuilder, Generator, Restore, Restored, Resume,
+    Resumed, Run,
 };
 pub use files::inspect::{InspectedState, Inspection, Warning, WarningKind};
 pub use model::snapshot::{Difference, Snapshot};

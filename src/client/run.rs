@@ -126,6 +126,20 @@ impl Run {
         self.caller.session(self.caller.connection.deadline()).await.map(drop)
     }
 
+    pub(crate) async fn list_audit(
+        &self,
+        request: pb::ListAuditRequest,
+    ) -> Result<pb::ListAuditResponse> {
+        self.caller.call(request).await
+    }
+
+    pub(crate) async fn list_audit_steps(
+        &self,
+        request: pb::ListAuditStepsRequest,
+    ) -> Result<pb::ListAuditStepsResponse> {
+        self.caller.call(request).await
+    }
+
     pub(crate) async fn create(&self, name: &str, seed: u64, exist_ok: bool) -> Result<Generator> {
         let generator = self.generator(GeneratorId::named(name)?);
         let (name, seed) = (name.to_owned(), Some(seed));

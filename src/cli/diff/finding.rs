@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::client::diff::{Cause, Comparison, Mismatch};
+use super::compare::{Cause, Comparison, Mismatch};
 
 pub struct Finding<'a> {
     pub cause: Cause,

@@ -1,5 +1,6 @@
 //! `seedbank diff`. As with diff(1), every failure is exit code 2.
 
+mod compare;
 mod finding;
 mod side;
 #[cfg(test)]
@@ -7,6 +8,7 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
+use compare::{Cause, Comparison, DiffPoint, Stream, Totals, compare};
 use finding::Finding;
 use itertools::Itertools;
 use serde_json::{Value, json};
@@ -17,8 +19,6 @@ use super::remote::Remote;
 use crate::bank::store::directory_modified;
 use crate::base::error::{ErrorKind, Result};
 use crate::base::text::listed;
-use crate::client::diff::{self, Cause, Comparison, Stream};
-use crate::client::{DiffPoint, RunDiff};
 
 pub const EXIT_CODES: &str = "\
 Exit codes:
@@ -42,7 +42,7 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, remote: &Remote) -> Report {
-    match compare(&args, remote).await {
+    match open_and_compare(&args, remote).await {
         Ok(comparison) => report(&comparison, args.all),
         Err(cause) => {
             Report::default().followed_by(vec![format!("error: {cause}")]).with_exit_code(2)
@@ -50,7 +50,7 @@ pub async fn execute(args: Args, remote: &Remote) -> Report {
     }
 }
 
-async fn compare(Args { run_a, run_b, .. }: &Args, remote: &Remote) -> Result<Comparison> {
+async fn open_and_compare(Args { run_a, run_b, .. }: &Args, remote: &Remote) -> Result<Comparison> {
     let [in_a, in_b] = [run_a, run_b]
         .map(|name| Some(Path::new(name)).filter(|it| it.is_dir()).and_then(side::find_directory));
     let modified = || [&in_a, &in_b].map(|it| it.as_deref().map(directory_modified));
@@ -64,7 +64,7 @@ async fn compare(Args { run_a, run_b, .. }: &Args, remote: &Remote) -> Result<Co
             let (a, b) = rayon::join(|| open(&in_a), || open(&in_b));
             let a = Side::of(run_a, a.transpose()?, remote).await?;
             let b = Side::of(run_b, b.transpose()?, remote).await?;
-            diff::compare([&a, &b], COUNTED_RECORDS).await
+            compare([&a, &b], COUNTED_RECORDS).await
         };
         match outcome.await {
             Err(cause) if cause.kind() == ErrorKind::Storage && modified() != before => {
@@ -78,7 +78,7 @@ async fn compare(Args { run_a, run_b, .. }: &Args, remote: &Remote) -> Result<Co
 }
 
 fn report(comparison: &Comparison, lists_streams: bool) -> Report {
-    let RunDiff { compared, differences, first_difference, gaps, first_gap, incomplete } =
+    let Totals { compared, differences, first_difference, gaps, first_gap, incomplete } =
         &comparison.totals;
     let (exit_code, result) = match (differences, compared) {
         (1.., _) => (1, "different"),
@@ -173,7 +173,7 @@ fn summary(comparison: &Comparison) -> String {
     let unseen = kinds[..5].iter().filter(|&&(cause, _)| steps(cause).is_none());
     let (seen, unseen) = (seen.join("; "), listed(&unseen.map(|&(_, name)| name).collect_vec()));
 
-    let RunDiff { first_difference, first_gap, .. } = &comparison.totals;
+    let Totals { first_difference, first_gap, .. } = &comparison.totals;
     let verb = if first_difference.is_some() { "Compared" } else { "Equal" };
     let gap = first_gap
         .as_ref()

@@ -13,7 +13,6 @@ use crate::base::error::{ErrorKind, Result, bail, ensure, error};
 use crate::cli::output::to_stderr;
 use crate::cli::remote::Remote;
 use crate::client::Run;
-use crate::client::diff::Audit;
 use crate::model::names::check_name;
 use crate::model::snapshot::Snapshot;
 use crate::server::{list_audit, list_audit_steps};
@@ -72,6 +71,30 @@ impl Side {
             _ => cause,
         })
     }
+
+    pub async fn steps(
+        &self,
+        request: pb::ListAuditStepsRequest,
+    ) -> Result<pb::ListAuditStepsResponse> {
+        match self {
+            Self::Served(run) => run.list_audit_steps(request).await,
+            Self::Stored(it) => it.on_run(|run| list_audit_steps(run, request)),
+        }
+    }
+
+    pub async fn records(&self, request: pb::ListAuditRequest) -> Result<pb::ListAuditResponse> {
+        match self {
+            Self::Served(run) => run.list_audit(request).await,
+            Self::Stored(it) => it.on_run(|run| list_audit(run, request)),
+        }
+    }
+
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        match self {
+            Self::Served(run) => run.snapshot().await,
+            Self::Stored(it) => it.on_run(|run| run.cut(None, Vec::new())),
+        }
+    }
 }
 
 impl Stored {
@@ -105,31 +128,5 @@ impl Stored {
         let outcome =
             command(&mut Bank::new(self.store.records(), SystemTime::now(), &mut entropy));
         outcome.map_err(|cause| cause.within(self.directory.display()))
-    }
-}
-
-impl Audit for Side {
-    async fn steps(
-        &self,
-        request: pb::ListAuditStepsRequest,
-    ) -> Result<pb::ListAuditStepsResponse> {
-        match self {
-            Self::Served(run) => run.steps(request).await,
-            Self::Stored(it) => it.on_run(|run| list_audit_steps(run, request)),
-        }
-    }
-
-    async fn records(&self, request: pb::ListAuditRequest) -> Result<pb::ListAuditResponse> {
-        match self {
-            Self::Served(run) => run.records(request).await,
-            Self::Stored(it) => it.on_run(|run| list_audit(run, request)),
-        }
-    }
-
-    async fn snapshot(&self) -> Result<Snapshot> {
-        match self {
-            Self::Served(run) => run.snapshot().await,
-            Self::Stored(it) => it.on_run(|run| run.cut(None, Vec::new())),
-        }
     }
 }

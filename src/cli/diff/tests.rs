@@ -36,7 +36,7 @@ fn job(folder: &TempDir, odd_step: i32, slots: i32) -> Side {
 async fn compared(odd_step: i32, slots: i32, budget: u64) -> Comparison {
     let folders = [(); 2].map(|()| TempDir::new().unwrap());
     let sides = [&job(&folders[0], 100, 2), &job(&folders[1], odd_step, slots)];
-    diff::compare(sides, budget).await.unwrap()
+    compare(sides, budget).await.unwrap()
 }
 
 #[tokio::test]
@@ -56,7 +56,7 @@ async fn a_folded_step_still_gives_the_step_and_the_cause() {
 #[tokio::test]
 async fn folded_steps_are_equal_only_if_they_hold_the_same_records() {
     let equal = compared(100, 2, u64::MAX).await.totals;
-    assert_eq!(equal, RunDiff { compared: 600, ..RunDiff::default() });
+    assert_eq!(equal, Totals { compared: 600, ..Totals::default() });
     let wider = compared(100, 3, u64::MAX).await.totals;
     assert_eq!((wider.differences, wider.compared), (0, 17 * 6));
 }

@@ -5,46 +5,20 @@ use std::collections::VecDeque;
 use itertools::Itertools;
 
 use crate::base::error::Result;
-use crate::client::Run;
+use crate::cli::diff::side::Side;
 use crate::model::AuditRecord;
-use crate::model::snapshot::Snapshot;
 use crate::rng::PathElement;
 use crate::wire::{self, pb};
 
-/// A run on a server, or in a data directory.
-pub trait Audit {
-    async fn steps(&self, request: pb::ListAuditStepsRequest)
-    -> Result<pb::ListAuditStepsResponse>;
-    async fn records(&self, request: pb::ListAuditRequest) -> Result<pb::ListAuditResponse>;
-    async fn snapshot(&self) -> Result<Snapshot>;
-}
-
-impl Audit for Run {
-    async fn steps(
-        &self,
-        request: pb::ListAuditStepsRequest,
-    ) -> Result<pb::ListAuditStepsResponse> {
-        self.caller.call(request).await
-    }
-
-    async fn records(&self, request: pb::ListAuditRequest) -> Result<pb::ListAuditResponse> {
-        self.caller.call(request).await
-    }
-
-    async fn snapshot(&self) -> Result<Snapshot> {
-        Run::snapshot(self).await
-    }
-}
-
-pub struct Steps<'a, A> {
-    run: &'a A,
+pub struct Steps<'a> {
+    run: &'a Side,
     page: VecDeque<pb::AuditStep>,
     next_token: Option<String>,
     pub incomplete: bool,
 }
 
-impl<'a, A: Audit> Steps<'a, A> {
-    pub fn of(run: &'a A) -> Self {
+impl<'a> Steps<'a> {
+    pub fn of(run: &'a Side) -> Self {
         Self { run, page: VecDeque::new(), next_token: Some(String::new()), incomplete: false }
     }
 
@@ -71,15 +45,15 @@ impl<'a, A: Audit> Steps<'a, A> {
     }
 }
 
-pub struct Records<'a, A> {
-    run: &'a A,
+pub struct Records<'a> {
+    run: &'a Side,
     page: VecDeque<AuditRecord>,
     next_token: Option<String>,
     pub fetched: u64,
 }
 
-impl<'a, A: Audit> Records<'a, A> {
-    pub fn of(run: &'a A) -> Self {
+impl<'a> Records<'a> {
+    pub fn of(run: &'a Side) -> Self {
         Self { run, page: VecDeque::new(), next_token: Some(String::new()), fetched: 0 }
     }
 

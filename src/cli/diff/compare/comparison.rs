@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use super::{DiffPoint, Mismatch, RunDiff, Stream, by_place, causes};
+use super::{DiffPoint, Mismatch, Stream, Totals, by_place, causes};
 use crate::model::{AuditRecord, ENVIRONMENT, ScopePath};
 use crate::rng::PathElement;
 use crate::wire::pb::{AuditStep, AuditStream};
 
 #[derive(Default)]
 pub struct Comparison {
-    pub totals: RunDiff,
+    pub totals: Totals,
     /// Whether there may be more differences than were counted.
     pub is_estimate: bool,
     /// All those of the first step that has any.

@@ -11,18 +11,16 @@ use std::cmp::Ordering;
 pub use causes::{Cause, Mismatch, Stream};
 pub use comparison::Comparison;
 use futures_util::future::try_join;
-pub use reading::Audit;
 use reading::{Records, Steps};
 
-use super::Run;
+use super::side::Side;
 use crate::base::error::Result;
 use crate::model::{AuditRecord, ENVIRONMENT, ScopePath};
 
 /// How two runs compare. Points are ordered by their path's first integer, which is the step, and
 /// within a step a cause comes before its effects.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RunDiff {
+pub struct Totals {
     /// The points that both runs have, apart from scopes in which neither drew.
     pub compared: u64,
     /// Those of them at which the runs differ. In a folded step, a stream counts as one.
@@ -39,7 +37,6 @@ pub struct RunDiff {
 
 /// One audit record or keyed reservation, in two runs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
 pub struct DiffPoint {
     /// For a key, its generator and then the key cut at its numbers: `("noise", "step", 17)`.
     pub path: ScopePath,
@@ -51,15 +48,8 @@ pub struct DiffPoint {
     pub right: Option<String>,
 }
 
-impl Run {
-    /// Compares this run with another. Both must exist.
-    pub async fn diff(&self, other: &Self) -> Result<RunDiff> {
-        Ok(compare([self, other], u64::MAX).await?.totals)
-    }
-}
-
 /// Once it has a difference and has read `budget` records, it counts further ones by their digests.
-pub async fn compare(runs: [&impl Audit; 2], budget: u64) -> Result<Comparison> {
+pub async fn compare(runs: [&Side; 2], budget: u64) -> Result<Comparison> {
     let mut comparison = Comparison::default();
     let [mut left_steps, mut right_steps] = runs.map(Steps::of);
     let [mut left, mut right] = runs.map(Records::of);
