@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use itertools::Itertools;
+use seedbank::internal::{AuditRecord, Auditor, ScopePath};
 use seedbank::rng::PathElement;
 use seedbank::{
-    Attachment, AuditRecord, Checkpoint, Client, Device, GeneratorId, LocalState, Member, Reserve,
-    Result, Resume, Run, ScopePath,
+    Attachment, Checkpoint, Client, Device, GeneratorId, LocalState, Member, Reserve, Result,
+    Resume, Run,
 };
 use tempfile::TempDir;
 use tokio::sync::oneshot;
@@ -107,7 +108,7 @@ async fn fill(run: &Run, kind: &str, count: usize, round: usize) -> Result<()> {
             }
             "records" if round > 0 => {}
             "records" => {
-                let auditor = run.auditor();
+                let auditor = Auditor::start(run);
                 for number in numbers {
                     let path = [number / 100, number % 100].map(|it| PathElement::Integer(it as _));
                     auditor.record(AuditRecord::new(ScopePath::new(&path)?, "torch", "0123abcd")?);

@@ -1,4 +1,9 @@
 //! What the command, the Python package, the tests and the benchmarks need beyond the documented
 //! API. Any release may change it.
 
-pub use crate::client::OpenSockets;
+#[cfg(feature = "server")]
+pub use crate::cli::main as run_command;
+pub use crate::client::{Auditor, OpenSockets};
+pub use crate::model::snapshot::{Difference, differences};
+pub use crate::model::{AuditRecord, ScopePath};
+pub use crate::rng::simd::Level as SimdLevel;

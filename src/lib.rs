@@ -33,8 +33,7 @@ compile_error!("arrays are written as they lie in memory, and every format here 
 mod bank;
 mod base;
 #[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod cli;
+mod cli;
 mod client;
 mod files;
 pub mod formats;
@@ -50,13 +49,11 @@ mod wire;
 
 pub use base::error::{Error, ErrorKind, Result};
 pub use client::{
-    Auditor, Checkpoint, Checkpointed, Client, ClientBuilder, Generator, Restore, Restored, Resume,
-    Resumed, Run,
+    Checkpoint, Checkpointed, Client, ClientBuilder, Generator, Restore, Restored, Resume, Resumed,
+    Run,
 };
-pub use files::inspect::{InspectedState, Inspection, Warning, WarningKind};
-pub use model::snapshot::{Difference, Snapshot};
+pub use model::snapshot::Snapshot;
 pub use model::{
-    Attachment, AuditRecord, Device, DeviceSet, DeviceState, GeneratorId, GeneratorInfo,
-    GeneratorState, LocalState, Member, Reseeded, Reservation, Reserve, RunInfo, ScopePath,
-    SharedState, SnapshotInfo,
+    Attachment, Device, DeviceSet, DeviceState, GeneratorId, GeneratorInfo, GeneratorState,
+    LocalState, Member, Reseeded, Reservation, Reserve, RunInfo, SharedState, SnapshotInfo,
 };

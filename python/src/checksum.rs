@@ -2,7 +2,7 @@
 
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
-use seedbank::rng::simd::Level;
+use seedbank::internal::SimdLevel;
 
 /// The sum of each word times the keys of its column and its row, modulo 2^64.
 #[pyfunction]
@@ -12,7 +12,7 @@ pub fn weighted_sum(
     row_keys: PyReadonlyArray1<'_, i64>,
 ) -> PyResult<i64> {
     let (words, column_keys) = (words.as_slice()?, column_keys.as_slice()?);
-    let (level, mut sum) = (Level::for_words(words.len()), 0_i64);
+    let (level, mut sum) = (SimdLevel::for_words(words.len()), 0_i64);
     for (row, &key) in words.chunks(column_keys.len()).zip(row_keys.as_slice()?) {
         let of_row = level.run(
             #[inline(always)]

@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyString};
-use seedbank::ScopePath;
+use seedbank::internal::ScopePath;
 use seedbank::rng::{Derivation, PathElement};
 
 use crate::error::{Error, Result};

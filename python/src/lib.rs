@@ -21,7 +21,7 @@ use pyo3::prelude::*;
 
 #[pyfunction]
 fn cli(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| seedbank::cli::main(arguments))
+    py.detach(|| seedbank::internal::run_command(arguments))
 }
 
 /// Sixteen hexadecimal digits, in a tenth of the time that any hash in Python's library takes.

@@ -13,7 +13,7 @@ use crate::base::limits::SNAPSHOT_FILE_BYTES;
 use crate::client::Restore;
 use crate::files;
 use crate::model::SnapshotInfo;
-use crate::model::snapshot::{Difference, Snapshot};
+use crate::model::snapshot::{Difference, Snapshot, differences};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -163,7 +163,7 @@ fn diff(a: &Snapshot, b: &Snapshot) -> Report {
     let row = |Difference { generator, field, left, right }| {
         about(generator.as_ref(), json!({ "field": field, "a": left, "b": right }))
     };
-    let rows: Vec<_> = a.diff(b).into_iter().map(row).collect();
+    let rows: Vec<_> = differences(a, b).into_iter().map(row).collect();
     let exit_code = u8::from(!rows.is_empty());
     Report::new(json!({ "differences": rows })).with_exit_code(exit_code)
 }

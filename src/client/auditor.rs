@@ -44,18 +44,16 @@ struct Buffer {
     refusal: Option<Error>,
 }
 
-impl Run {
-    /// Starts an auditor for this incarnation of the run.
-    pub fn auditor(&self) -> Auditor {
-        let (buffer, sending) = Default::default();
-        let shared = Arc::new(Shared { caller: self.caller.clone(), buffer, sending });
-        let (wake, woken) = mpsc::channel(1);
-        self.caller.connection.runtime.spawn(send_when_woken(shared.clone(), woken));
-        Auditor { shared, wake }
-    }
-}
-
 impl Auditor {
+    /// For the incarnation that `run` is bound to.
+    pub fn start(run: &Run) -> Self {
+        let (buffer, sending) = Default::default();
+        let shared = Arc::new(Shared { caller: run.caller.clone(), buffer, sending });
+        let (wake, woken) = mpsc::channel(1);
+        run.caller.connection.runtime.spawn(send_when_woken(shared.clone(), woken));
+        Self { shared, wake }
+    }
+
     /// Queues a record.
     pub fn record(&self, record: AuditRecord) {
         let is_timed = record.made_at_ns != 0;

@@ -34,7 +34,7 @@ impl AuditRecord {
     }
 
     /// Says when it was made, which orders the records of a step. Otherwise that is when it is given
-    /// to an [`Auditor`](crate::Auditor).
+    /// to an [`Auditor`](crate::client::Auditor).
     #[must_use]
     pub fn made_at(self, time: SystemTime) -> Self {
         let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();

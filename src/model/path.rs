@@ -13,7 +13,8 @@ use crate::rng::PathElement;
 /// step, and then element by element.
 ///
 /// ```
-/// let path = seedbank::ScopePath::new(&["dropout".into(), 17.into(), 3.into()])?;
+/// # use seedbank::internal::ScopePath;
+/// let path = ScopePath::new(&["dropout".into(), 17.into(), 3.into()])?;
 /// assert_eq!((path.to_string().as_str(), path.step()), (r#"("dropout", 17, 3)"#, Some(17)));
 /// # Ok::<(), seedbank::Error>(())
 /// ```

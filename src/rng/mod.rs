@@ -10,10 +10,10 @@ mod order;
 pub(crate) mod philox;
 mod rand_traits;
 mod seed_seq;
-#[doc(hidden)]
-pub mod simd;
+pub(crate) mod simd;
 
-pub use derive::{DERIVATION_VERSION, Derivation, PathElement};
+pub(crate) use derive::DERIVATION_VERSION;
+pub use derive::{Derivation, PathElement};
 pub use minstd_rand::MinstdRand;
 pub use mt19937::Mt19937;
 pub use mt19937_64::Mt19937_64;

@@ -7,6 +7,7 @@ const LEAST_AVX512_WORDS: usize = 1024;
 
 /// A set of instructions, from the fastest down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
+#[allow(missing_docs, reason = "each is named for its instructions")]
 pub enum Level {
     #[strum(to_string = "AVX-512")]
     Avx512,
@@ -19,7 +20,7 @@ pub enum Level {
 }
 
 impl Level {
-    pub fn available() -> impl Iterator<Item = Self> {
+    pub(crate) fn available() -> impl Iterator<Item = Self> {
         Self::VARIANTS.iter().copied().filter(|it| it.is_available())
     }
 
@@ -29,7 +30,7 @@ impl Level {
         Self::available().find(repays).unwrap_or(Self::Portable)
     }
 
-    pub fn is_available(self) -> bool {
+    pub(crate) fn is_available(self) -> bool {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => {

@@ -4,6 +4,7 @@
 use std::fs;
 
 use seedbank::ErrorKind::*;
+use seedbank::internal::differences;
 use seedbank::{GeneratorId, Reserve, Restore, Run, Snapshot};
 use tempfile::TempDir;
 
@@ -11,7 +12,7 @@ use crate::harness::*;
 
 async fn assert_is_the_fixture(run: &Run) {
     let stored = Snapshot::load(data_file("v1/snapshot.json")).unwrap();
-    assert_eq!(run.snapshot().await.unwrap().diff(&stored), []);
+    assert_eq!(differences(&run.snapshot().await.unwrap(), &stored), []);
 
     let dropout = run.ensure_random_seed_generator("dropout", 42).await.unwrap();
     let key = |name| Reserve::new(5).alignment(4).key(name);

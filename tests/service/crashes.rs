@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
+use seedbank::internal::differences;
 use seedbank::rng::Mt19937_64;
 use seedbank::{Generator, Reserve};
 use serde_json::Value;
@@ -129,7 +130,8 @@ async fn a_restore_in_stages_is_all_or_nothing_wherever_the_server_is_killed() {
         server.cli("verify data").success();
         server.resume();
         let now = server.run("a").await.snapshot().await.unwrap();
-        let found = snapshots.iter().position(|it| it.diff(&now).is_empty()).expect("a mixture");
+        let found =
+            snapshots.iter().position(|it| differences(it, &now).is_empty()).expect("a mixture");
         outcomes.push(found == std::mem::replace(&mut current, found));
     }
     assert!(outcomes.contains(&false), "no restore took effect");

@@ -4,7 +4,8 @@ use std::fs;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use seedbank::{AuditRecord, Reserve, Run, ScopePath};
+use seedbank::internal::{AuditRecord, Auditor, ScopePath};
+use seedbank::{Reserve, Run};
 use serde_json::Value;
 
 use crate::harness::*;
@@ -13,7 +14,7 @@ use crate::harness::*;
 async fn audited(server: &Server, name: &str, steps: i32, odd: i32) -> Run {
     let run = server.run(name).await;
     run.join(Some(1)).await.unwrap();
-    let auditor = run.auditor();
+    let auditor = Auditor::start(&run);
     for (step, slot) in (0..steps).flat_map(|step| [(step, 0), (step, 1)]) {
         let path = ScopePath::new(&["dropout".into(), step.into(), slot.into()]).unwrap();
         let fingerprint = if step >= odd && slot == 1 { "odd" } else { "usual" };

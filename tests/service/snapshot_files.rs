@@ -4,6 +4,7 @@ use std::fs;
 
 use seedbank::ErrorKind::InvalidSnapshot;
 use seedbank::Snapshot;
+use seedbank::internal::differences;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -159,11 +160,14 @@ fn diff_names_the_field_whichever_one_differs() {
             "states[0].retired_prefixes[\"step1/\"]",
         ),
     ] {
-        let differences = original.diff(&parse(&signed(edited(&pointer, value))).unwrap());
-        let named: Vec<_> = (differences.iter())
+        let found = differences(&original, &parse(&signed(edited(&pointer, value))).unwrap());
+        let named: Vec<_> = (found.iter())
             .map(|it| (it.generator.as_ref().and_then(|id| id.name()), it.field.as_str()))
             .collect();
         assert_eq!(named, [(pointer.starts_with(dropout).then_some("dropout"), field)]);
     }
-    assert_eq!(original.diff(&parse(&signed(edited("/run", json!("other")))).unwrap()), []);
+    assert_eq!(
+        differences(&original, &parse(&signed(edited("/run", json!("other")))).unwrap()),
+        []
+    );
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use seedbank::ErrorKind::*;
+use seedbank::internal::differences;
 use seedbank::{DeviceSet, GeneratorId, Reserve, Restore, Restored, Run};
 
 use crate::harness::*;
@@ -203,5 +204,5 @@ async fn ten_thousand_generators_travel_in_a_file_larger_than_a_message() {
     let listed = copy.list_generators().await.unwrap();
     assert_eq!(listed.iter().map(|it| it.offset).sum::<u64>(), 10_000 * 10_001 / 2);
     assert_eq!(listed, run.list_generators().await.unwrap());
-    assert_eq!(copy.snapshot().await.unwrap().diff(&snapshot), []);
+    assert_eq!(differences(&copy.snapshot().await.unwrap(), &snapshot), []);
 }

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, UNIX_EPOCH};
 
 use pyo3::prelude::*;
-use seedbank::{AuditRecord, Auditor, Client, ClientBuilder};
+use seedbank::internal::{AuditRecord, Auditor};
+use seedbank::{Client, ClientBuilder};
 
 use crate::derive::Path;
 use crate::error::{Error, Result};
@@ -146,14 +147,14 @@ impl Run {
 
     fn bind(&self, client: Client) -> Result<Handles> {
         let run = client.run_at_incarnation(&self.name, self.incarnation())?;
-        Ok(Handles { client, auditor: run.auditor(), run })
+        Ok(Handles { client, auditor: Auditor::start(&run), run })
     }
 
     /// A Rust handle stays with one incarnation, where a Python run follows its own restores.
     fn adopt(&self, py: Python<'_>, run: seedbank::Run) -> Result<()> {
         let client = self.handles(py)?.client.clone();
         self.incarnation.store(run.incarnation().unwrap_or_default(), Relaxed);
-        self.handles.set(py, Handles { client, auditor: run.auditor(), run });
+        self.handles.set(py, Handles { client, auditor: Auditor::start(&run), run });
         Ok(())
     }
 }

@@ -26,7 +26,6 @@ const TEXT_BYTES: u64 = 4 << 20;
 
 /// The states in some files and folders.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Inspection {
     /// In the order of the paths, and within a folder by name.
     pub states: Vec<InspectedState>,
@@ -38,7 +37,6 @@ pub struct Inspection {
 
 /// One state of an [`Inspection`].
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct InspectedState {
     /// Where it was found.
     pub file: PathBuf,
@@ -51,7 +49,6 @@ pub struct InspectedState {
 
 /// Something that an [`Inspection`] noticed. It prints as its message.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Warning {
     /// For programs.
     pub kind: WarningKind,
@@ -62,7 +59,6 @@ pub struct Warning {
 /// What a [`Warning`] is about. It prints as `shared-stream` and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
 #[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
 pub enum WarningKind {
     /// Several ranks, or several GPUs of one process, hold one stream.
     SharedStream,

@@ -13,7 +13,6 @@ use crate::model::{GeneratorId, GeneratorKind};
 
 /// One field with different values in two snapshots.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Difference {
     /// The generator that the field belongs to, or `None` for a field of the run.
     pub generator: Option<GeneratorId>,
@@ -25,33 +24,31 @@ pub struct Difference {
     pub right: Option<String>,
 }
 
-impl Snapshot {
-    /// Every field in which the two runs differ. Run names, labels and times are not compared.
-    pub fn diff(&self, other: &Self) -> Vec<Difference> {
-        let (left, right) = (self.contents(), other.contents());
-        let mut report = Report::default();
-        report.field("root_seed", left.root_seed, right.root_seed);
-        let [left_rules, right_rules] = [left, right].map(|contents| {
-            serde_json::to_string(&contents.seed_overrides).expect("overrides hold no maps")
-        });
-        report.field("seed_overrides", left_rules, right_rules);
-        for (label, left, right) in paired(&left.nodes, &right.nodes) {
-            report.node(label, left, right);
-        }
-        let [left_members, right_members] =
-            [left, right].map(|it| it.members.iter().flatten().enumerate());
-        for (index, left, right) in paired(left_members, right_members) {
-            report.member(index, left, right);
-        }
-        for (kind, left, right) in paired(by_kind(left), by_kind(right)) {
-            report.generator = Some(GeneratorId::current(kind));
-            match (left, right) {
-                (Some(left), Some(right)) => report.generator(left, right),
-                _ => report.presence("generator", left, right),
-            }
-        }
-        report.differences
+/// Every field in which the two runs differ. Run names, labels and times are not compared.
+pub fn differences(left: &Snapshot, right: &Snapshot) -> Vec<Difference> {
+    let (left, right) = (left.contents(), right.contents());
+    let mut report = Report::default();
+    report.field("root_seed", left.root_seed, right.root_seed);
+    let [left_rules, right_rules] = [left, right].map(|contents| {
+        serde_json::to_string(&contents.seed_overrides).expect("overrides hold no maps")
+    });
+    report.field("seed_overrides", left_rules, right_rules);
+    for (label, left, right) in paired(&left.nodes, &right.nodes) {
+        report.node(label, left, right);
     }
+    let [left_members, right_members] =
+        [left, right].map(|it| it.members.iter().flatten().enumerate());
+    for (index, left, right) in paired(left_members, right_members) {
+        report.member(index, left, right);
+    }
+    for (kind, left, right) in paired(by_kind(left), by_kind(right)) {
+        report.generator = Some(GeneratorId::current(kind));
+        match (left, right) {
+            (Some(left), Some(right)) => report.generator(left, right),
+            _ => report.presence("generator", left, right),
+        }
+    }
+    report.differences
 }
 
 #[derive(Default)]

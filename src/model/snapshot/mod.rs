@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use contents::Contents;
 pub(crate) use decimal::Decimal;
-pub use diff::Difference;
+pub use diff::{Difference, differences};
 use document::Document;
 pub(crate) use document::FORMAT;
 

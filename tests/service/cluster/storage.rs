@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
+use seedbank::internal::differences;
 use seedbank::{Device, ErrorKind, GeneratorId, Reserve, Snapshot};
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
@@ -55,7 +56,7 @@ async fn a_large_restore_is_all_or_nothing_and_a_snapshot_moves_between_the_stor
     let (from_etcd, embedded) =
         (server.run("job").await.snapshot().await.unwrap(), Server::embedded());
     let back = embedded.run("job").await.restore(from_etcd).await.unwrap().run;
-    assert_eq!(back.snapshot().await.unwrap().diff(&snapshot), []);
+    assert_eq!(differences(&back.snapshot().await.unwrap(), &snapshot), []);
 }
 
 #[tokio::test(flavor = "multi_thread")]
