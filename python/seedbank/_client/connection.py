@@ -9,7 +9,6 @@ from typing import Any
 
 from seedbank import _native
 from seedbank._base.warning import warn
-from seedbank._client import inherited
 from seedbank._client.credentials import Credentials
 from seedbank.errors import SeedbankError, UnavailableError
 
@@ -31,7 +30,6 @@ class Connection:
         self.endpoint = endpoint
         self.name = name
         self.server = _native.Run(endpoint, name, timeout, credentials, incarnation)
-        inherited.watch(endpoint)
         self._timeout = timeout
         self._credentials = credentials
         self._at_exit: dict[int, multiprocessing.util.Finalize[None]] = {}
