@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 import random
 
 import lightning
@@ -104,6 +105,16 @@ def test_lightnings_own_average_is_the_same_on_any_ranks_and_after_a_resume(tmp_
     assert agreed(1, lambda: work("a")) == agreed(3, lambda: work("b", tmp_path / "a/step=5.ckpt"))
 
 
+def test_any_callback_that_saves_comes_after_the_modules_hook(tmp_path):
+    class Saving(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 5:
+                trainer.save_checkpoint(tmp_path / "own.ckpt")
+
+    expected = agreed(1, lambda: state(tmp_path, callbacks=[Saving()], **COUNTED)[0])
+    assert agreed(3, lambda: state(tmp_path, tmp_path / "own.ckpt", **COUNTED)[0]) == expected
+
+
 class Mixing(Model):
     def on_train_batch_start(self, batch, index):
         batch[0].lerp_(batch[0].flip(0), 0.3)
@@ -141,6 +152,29 @@ def test_a_hook_that_touches_its_slot_or_draws_runs_for_every_slot(tmp_path, mod
     in_the_open = agreed(1, lambda: state(tmp_path, model=model, accumulation=6, max_epochs=1))
     for ranks in (1, 3):
         assert agreed(ranks, lambda: state(tmp_path, model=model, max_epochs=1)) == in_the_open
+
+
+def test_a_hook_that_both_mixes_and_averages_is_refused(tmp_path):
+    class Both(Counting):
+        def on_train_batch_start(self, batch, index):
+            Mixing.on_train_batch_start(self, batch, index)
+            self.on_train_batch_end(None, batch, index)
+
+    refusals, _ = on_ranks(3, lambda: state(tmp_path, **COUNTED | {"model": Both}))
+    assert all("each pass changes the parameter" in str(it) for it in refusals)
+
+
+class Sent(lightning.Callback):
+    """As to a loader's spawned worker, and to an average of the module."""
+
+    def on_train_batch_start(self, trainer, module, *_):
+        copied = copy.deepcopy(module)
+        assert copied.on_train_batch_start.__self__ is copied
+        assert pickle.loads(pickle.dumps(trainer)).global_step == trainer.global_step
+
+
+def test_the_trainer_and_the_module_can_be_copied_within_a_pass(tmp_path):
+    agreed(1, lambda: state(tmp_path, model=Mixing, callbacks=[Sent()], max_steps=2))
 
 
 class Memory(Logger):

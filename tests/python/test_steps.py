@@ -157,6 +157,26 @@ def test_a_constant_buffer_is_copied_once():
     assert agreed(1, work) == 1
 
 
+def test_a_pass_may_clamp_a_parameter_but_not_move_it():
+    class Taught(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 1)
+            self.teacher = nn.Parameter(self.weight.detach().clone(), requires_grad=False)
+
+        def forward(self, x):
+            self.bias.data.clamp_(-0.01, 0.01)
+            self.teacher.data.lerp_(self.weight.data, rate)
+            return super().forward(x).mean()
+
+    def work():
+        return train(build(Taught), slots=6)
+
+    rate = 0
+    assert agreed(1, work) == agreed(3, work)
+    rate = 0.5
+    assert all("changes the parameter teacher" in str(it) for it in on_ranks(3, work)[0])
+
+
 class Rounding(torch.optim.SGD):
     def step(self, closure=None):
         loss = super().step(closure)

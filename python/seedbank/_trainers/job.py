@@ -164,7 +164,8 @@ class Job:
         """What is left of the epoch."""
         assert self.plan
         self.position = position
-        return self.plan.reader.read(position, self._scope, self.watch.schedule)
+        steps = self.plan.reader.read(position, self._scope, self.watch.schedule)
+        return map(self.plan.in_batches, steps)
 
     def stock_step(self, number: int, passes: int) -> Step:
         """Where the loader is not ours, only the scopes are."""

@@ -155,6 +155,7 @@ class Steps:
         if not (job.sum and job.plan):
             yield
             return
+        # The stock loop sets it only once it has the first batches.
         trainer.current_gradient_accumulation_steps = len(step.passes)
         arguments = {"gradient_accumulation_steps": job.plan.layout.slots}
         with (

@@ -77,7 +77,7 @@ class Training:
                 raise
             finally:
                 job, self._steps = self._job, None
-                if job and job.has_updated:
+                if job and (job.has_updated or job.saved):
                     self._rounds[trainer.args.seed] = job.seed.round + 1
                 if job:
                     job.close(error)

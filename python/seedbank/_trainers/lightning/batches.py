@@ -31,6 +31,9 @@ class _Batch:
     is_idle: bool = False
     """The other ranks leave it no pass. Its hooks get a copy of another batch."""
     is_computed: bool = False
+    ending: tuple[Any, Any, int] | None = None
+    """What the module's `on_train_batch_end` gets."""
+    has_ended: bool = False
 
 
 class Batches:
@@ -103,6 +106,17 @@ class Batches:
             hook = optimizer.register_step_post_hook(lambda *_: job.enter(after))
             self._during_batch.enter_context(hook)
 
+    def end(self, *ending: Any) -> None:
+        """Calls the module's `on_train_batch_end` ahead of Lightning, and once.
+
+        Lightning would save a checkpoint first, so a resume would lose what that hook does.
+        """
+        batch, module = self._batch, self._trainer.lightning_module
+        if batch and not batch.has_ended and (arguments := ending or batch.ending):
+            batch.has_ended = True
+            self._call._call_lightning_module_hook(self._trainer, "on_train_batch_end", *arguments)
+            self._during_batch.enter_context(wrapped(module, on_train_batch_end=lambda *_: None))
+
     def require_computed(self) -> None:
         if self._is_automatic and not self._require_batch().is_computed:
             raise bypassed("a step's gradients were computed")
@@ -130,7 +144,8 @@ class Batches:
 
     def _batches_of(self, step: Step) -> list[_Batch]:
         assert self._job.plan
-        if step.slots > 1 and any(it.batch is None for it in step.passes):
+        needs_all = self._job.sum or any(it.is_hidden for it in step.passes)
+        if needs_all and step.slots > 1 and any(it.batch is None for it in step.passes):
             raise InvalidArgumentError(
                 f"a batch of step {step.number} is None, for which Lightning would skip the step's "
                 "other slots too; let the collator return a batch whose loss counts for nothing"
@@ -156,20 +171,25 @@ class Batches:
         self._batch = batch
         if buffers or len(batch.passes) > 1:
             self._slot_hooks = SlotHooks(self._pl, self._trainer, self._our_callback, buffers)
-        self._begin_pass(batch.step, first, is_hidden=False)
+        self._begin_pass(batch.step, first)
 
-    def _begin_pass(self, step: Step, current: Pass, *, is_hidden: bool) -> None:
+    def _begin_pass(self, step: Step, current: Pass) -> None:
         self._current = current
         if self._job.sum:
             self._during_pass.enter_context(self._job.sum.isolating(step, current))
         if self._slot_hooks:
-            self._during_pass.enter_context(self._slot_hooks.around_pass(is_hidden=is_hidden))
+            self._during_pass.enter_context(
+                self._slot_hooks.around_pass(is_hidden=current.is_hidden)
+            )
         # The module's hooks around the transfer to the device may augment the batch.
         self._job.enter(step.scope_of("transfer", current.slot))
 
-    def _optimize(self, stock: Callable[..., Any], *arguments: Any) -> Any:
-        outputs = stock(*arguments)
+    def _optimize(
+        self, stock: Callable[..., Any], optimizer: Any, index: int, arguments: dict[str, Any]
+    ) -> Any:
+        outputs = stock(optimizer, index, arguments)
         self._job.leave()
+        self._require_batch().ending = outputs, arguments.get("batch"), index
         return outputs
 
     def _make_closure(
@@ -194,7 +214,7 @@ class Batches:
         else:
             results = [self._compute_pass(batch.step, first)]
             for current in batch.passes[1:]:
-                self._begin_pass(batch.step, current, is_hidden=True)
+                self._begin_pass(batch.step, current)
                 compute = hidden(self._announce(current.batch, index))
                 results.append(self._compute_pass(batch.step, compute))
             self._last_result = next((it for it in results if it.loss is not None), results[0])

@@ -18,6 +18,10 @@ class Hooks:
         """Our part of the checkpoint that was loaded last, or what the last fit ended with."""
         self._has_contributed = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker may be sent the trainer, by way of a data module."""
+        return vars(self) | {"fit": None}
+
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self.saved = checkpoint.get(KEY)
 
@@ -43,10 +47,11 @@ class Hooks:
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         self._fitting.batches.before_update(module, optimizer)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *batch: Any) -> None:
         if outputs is not None:
             self._fitting.batches.require_computed()
         self._fitting.job.watch.weights()
+        self._fitting.batches.end(outputs, *batch)
 
     @property
     def _fitting(self) -> Fit:

@@ -81,6 +81,7 @@ class Fit:
                 reset=self._reset_batches,
                 on_run_start=self._seek,
             ),
+            wrapped(trainer, save_checkpoint=self._save_checkpoint),
             wrapped(trainer.strategy, save_checkpoint=self._callback.check_saved),
             wrapped(trainer.precision_plugin, clip_grad_by_norm=self._clip_by_norm),
             self._hooks,
@@ -101,6 +102,14 @@ class Fit:
         if is_regular := progress.is_between_batches(self._trainer):
             self._job.leave()
         return self._state(all_ranks_save=is_regular)
+
+    def _save_checkpoint(
+        self, stock: Callable[..., None], *arguments: Any, **keywords: Any
+    ) -> None:
+        # Any of the user's callbacks may save, and they come before ours.
+        if self._batches:
+            self._batches.end()
+        stock(*arguments, **keywords)
 
     def _state(self, *, all_ranks_save: bool) -> dict[str, Any]:
         state = self.job.save(self._trainer.global_step, all_ranks_save=all_ranks_save)

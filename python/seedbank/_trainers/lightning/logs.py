@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from seedbank._base import world
-from seedbank._trainers.overriding import overridden
+from seedbank._trainers.overriding import overridden, wrapped
 from seedbank.torch._data.step import Pass
 
 
@@ -27,7 +27,7 @@ class Logs:
 
     def hooked(self) -> contextlib.AbstractContextManager[None]:
         """Once for the whole fit, since a compiled step would compile anew for each new function."""
-        return overridden(self._results, log=torch.compiler.disable(self._hold))
+        return wrapped(self._results, log=torch.compiler.disable(self._hold))
 
     @contextlib.contextmanager
     def holding(self, current: Pass) -> Iterator[None]:
@@ -46,10 +46,12 @@ class Logs:
                 "training_step", name, value, **options, sync_dist=True, sync_dist_fn=_as_it_is
             )
 
-    def _hold(self, hook: str, name: str, value: Any, **options: Any) -> None:
+    def _hold(
+        self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
+    ) -> None:
         is_plain = torch.is_tensor(value) and not options["enable_graph"]
         if not (self._current and hook == "training_step" and is_plain):
-            self._log(hook, name, value, **options)
+            log(hook, name, value, **options)
         elif not self._current.is_spare:
             is_weighted = options["on_epoch"] and options["reduce_fx"] in (
                 "mean",

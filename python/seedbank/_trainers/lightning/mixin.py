@@ -49,10 +49,12 @@ class Mixin:
         if self.global_step == 0:
             self._seedbank_round = rounds.get(seed, 0)
         self._seedbank_fitted_here = False
-        super().fit(model, *arguments, **keywords)  # type: ignore[misc]
-        # The Tuner takes its steps back, and those of spawned processes are never counted here.
-        if self.global_step or not self._seedbank_fitted_here:
-            rounds[seed] = self._seedbank_round + 1
+        try:
+            super().fit(model, *arguments, **keywords)  # type: ignore[misc]
+        finally:
+            # The Tuner takes its steps back, and those of spawned processes are not counted here.
+            if self.global_step or not self._seedbank_fitted_here:
+                rounds[seed] = self._seedbank_round + 1
 
     def _fit_impl(self, *arguments: Any, **keywords: Any) -> None:
         # Unlike `fit`, this runs inside the processes that the strategy launches.

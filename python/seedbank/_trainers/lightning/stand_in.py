@@ -24,7 +24,7 @@ class StandIn:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._loader if self.is_open else ()
+        return iter(self._loader if self.is_open else ())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -52,14 +52,17 @@ class Buffers:
         if slots == self._ranks.count == 1:
             self._marks, self._copies = {}, {}
             return
-        if not self._marks:
-            self._mark(())
-            if self._ranks.count > 1 and self._ranks.own == 0:
-                self._unsent = self._read(filter(self._is_shared, self._keys()))
-        elif self._ranks.own == 0:
-            self.accept()
+        if self._marks:
+            changed = self._changed()
         else:
-            self._undo(self._changed())
+            self._mark(())
+            changed = [it for it in self._keys() if self._ranks.count > 1 and self._is_copied(it)]
+        shared = [it for it in changed if self._is_shared(it)]
+        if self._ranks.own:
+            self._undo(shared)
+        elif self._ranks.count > 1:
+            self._unsent = self._read(shared)
+        self._mark(changed)
         self._follow_first_rank()
 
     @contextlib.contextmanager
@@ -72,11 +75,15 @@ class Buffers:
             if slot == 0:
                 self._of_first_slot = self._read(changed)
             self._undo(changed)
+        if ignored := next((it for it in changed if not self._is_shared(it)), None):
+            raise InvalidArgumentError(
+                f"DDP is told to ignore the buffer {'.'.join(ignored)}, and training changes it, so "
+                "it would depend on the number of ranks; let DDP have it"
+            )
 
     def accept(self, only: Container[int] | None = None) -> None:
         """What has changed is no slot's doing, so all slots see it. `only` has tensors' ids."""
-        if changed := self._changed(only):
-            self._keep(self._read(changed))
+        self._keep(self._read(self._changed(only)))
 
     def finish(self) -> None:
         if self._marks:
@@ -85,17 +92,22 @@ class Buffers:
             self._follow_first_rank()
 
     def _follow_first_rank(self) -> None:
-        changes, self._unsent = self._unsent, {}
         if self._ranks.count > 1:
-            changes = self._ranks.broadcast(changes or None) or {}
-        if self._ranks.own:
-            self._apply(changes)
-        self._mark(changes if self._ranks.own else ())
+            changes = self._ranks.broadcast(self._unsent or None)
+            if changes and self._ranks.own:
+                self._apply(changes)
+                self._keep(changes)
+        self._unsent = {}
 
     def _keep(self, changes: dict[_Key, _Change]) -> None:
+        """Moves the marks to these changes, which the model has."""
         self._unsent |= changes
-        if changes:
-            self._mark(changes)
+        for (path, name), change in changes.items():
+            mark = self._marks[path]
+            mark.buffers[name] = now = mark.module._buffers.get(name)
+            mark.attributes.update(change.numbers)
+            if is_dense(now):
+                self._copies[now] = now.detach().clone()
 
     def _mark(self, changed: Iterable[_Key]) -> None:
         stale = {self._marks[path].module._buffers.get(name) for path, name in changed}
@@ -126,19 +138,16 @@ class Buffers:
                 changed.append((path, name))
         return changed
 
+    def _is_copied(self, key: _Key) -> bool:
+        return self._marks[key[0]].buffers[key[1]] in self._copies
+
     def _is_shared(self, key: _Key) -> bool:
-        module = self._marks[key[0]].module
-        return is_dense(module._buffers.get(key[1])) and (module, key[1]) not in self._unshared
+        return (self._marks[key[0]].module, key[1]) not in self._unshared
 
     def _read(self, keys: Iterable[_Key]) -> dict[_Key, _Change]:
         changes = {}
         for path, name in keys:
             mark = self._marks[path]
-            if (mark.module, name) in self._unshared:
-                raise InvalidArgumentError(
-                    f"DDP is told to ignore the buffer {path}.{name}, and training changes it, so "
-                    "it would depend on the number of ranks; let DDP have it"
-                )
             now = mark.module._buffers.get(name)
             is_replaced = now is not mark.buffers.get(name)
             changes[path, name] = _Change(

@@ -18,6 +18,7 @@ from seedbank.torch._sum import ddp, metrics, norm
 from seedbank.torch._sum.buffers import Buffers
 from seedbank.torch._sum.exchange import add_across_ranks
 from seedbank.torch._sum.models import why_not_summable
+from seedbank.torch._sum.parameters import SteadyParameters
 from seedbank.torch._sum.ranks import Ranks
 from seedbank.torch._sum.sharded import ShardedSum
 from seedbank.torch._sum.tree import Tree
@@ -41,6 +42,7 @@ class FixedSum:
         self.ranks = ranks = Ranks(model, group, sharded and sharded.mesh.device_type)
         self.layout = Layout(0, ranks.own, ranks.count, is_dealt_round=self.is_sharded)
         self.buffers = Buffers(model, ranks, ddp.ignored_in(model) if ranks.count > 1 else ())
+        self._parameters = SteadyParameters(model)
         self._wrappers = ddp.wrappers_in(model)
         self._tree: Tree[_Gradients] = Tree(_add)
         self._sparse_dimensions: dict[Any, int] = {}
@@ -67,6 +69,7 @@ class FixedSum:
         """The half of `computing` that keeps the passes from seeing each other."""
         if current.is_first:
             self.buffers.begin(step.slots)
+        self._parameters.note(step.number, current.is_hidden and not self._sharded)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.buffers.isolated(None if current.is_spare else current.slot))
             if current.is_spare:
@@ -88,6 +91,7 @@ class FixedSum:
             if self._sharded:
                 stack.enter_context(self._sharded.passing(len(self._passes), step.slots))
             yield
+        self._parameters.check()
         self._passes.append(current)
         if not current.is_spare and not self._sharded:
             taken = {it: self._dense(it) for it in self._model.parameters() if it.grad is not None}
