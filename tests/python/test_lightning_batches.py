@@ -164,6 +164,74 @@ def test_a_hook_that_both_mixes_and_averages_is_refused(tmp_path):
     assert all("each pass changes the parameter" in str(it) for it in refusals)
 
 
+def taught(hook):
+    class Taught(Model):
+        def __init__(self):
+            super().__init__()
+            self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+        def training_step(self, batch):
+            return (
+                super().training_step(batch) + (self.teacher(batch[0]) * self.net(batch[0])).mean()
+            )
+
+    def update(self, *_):
+        for teacher, student in zip(self.teacher.parameters(), self.net.parameters()):
+            teacher.data.lerp_(student.data, 0.3)
+
+    return type("Updating", (Taught,), {hook: update})
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_start", "on_before_zero_grad", "on_train_batch_end"]
+)
+def test_a_teacher_is_updated_once_in_a_step(tmp_path, hook):
+    def work(**options):
+        return state(tmp_path, model=taught(hook), max_epochs=1, **options)
+
+    assert agreed(1, work) == agreed(3, work)
+    assert "between two slots" in str(on_ranks(1, lambda: work(accumulation=2))[0][0])
+    agreed(1, lambda: work(accumulation=2, global_batch_size=None))
+
+
+def test_a_teacher_that_moves_after_the_first_slot_is_refused(tmp_path):
+    refusals, _ = on_ranks(3, lambda: state(tmp_path, model=taught("on_after_backward")))
+    assert all("between two slots" in str(it) for it in refusals), refusals
+
+
+def test_a_pass_sees_the_users_accumulation_and_what_a_hook_has_set(tmp_path):
+    class Centered(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("center", torch.zeros(8))
+            self.seen = set()
+
+        def on_train_batch_start(self, batch, index):
+            self.temperature = index
+
+        def training_step(self, batch, index):
+            trainer, self.center = self.trainer, self.center.lerp(batch[0].mean(0), 0.1)
+            counts = trainer.accumulate_grad_batches, trainer.estimated_stepping_batches
+            self.seen.add((self.temperature == index, *counts))
+            return super().training_step(batch)
+
+    alone = agreed(1, lambda: state(tmp_path, model=Centered))
+    assert agreed(3, lambda: state(tmp_path, model=Centered)) == alone and alone[1] == {
+        (True, 1, 12)
+    }
+
+
+def test_a_resume_within_a_step_does_not_end_a_batch_twice(tmp_path):
+    class Ending(Counting):
+        on_train_batch_start = Model.on_train_batch_start
+
+    def work(checkpoint=None):
+        options = {"model": Ending, "accumulation": 2, "val_check_interval": 3}
+        return state(tmp_path, checkpoint, **COUNTED | options)[0]
+
+    assert agreed(1, work) == agreed(3, lambda: work(tmp_path / "step=1.ckpt"))
+
+
 class Sent(lightning.Callback):
     """As to a loader's spawned worker, and to an average of the module."""
 

@@ -116,7 +116,7 @@ def test_between_steps_the_first_ranks_buffers_count():
 class Cached(nn.Linear):
     """Like a table of positions, which grows with the input and has its length in an attribute."""
 
-    length = 0
+    length, shape = 0, None
 
     def __init__(self):
         super().__init__(4, 1)
@@ -124,15 +124,15 @@ class Cached(nn.Linear):
     def forward(self, x):
         wanted = 2 + int(40 * x[0, 0].abs())
         if wanted > self.length:
-            self.length = wanted
+            self.length, self.shape = torch.tensor(wanted), (wanted,)
             self.register_buffer("table", torch.arange(wanted) / wanted, persistent=False)
-        return super().forward(x).mean() * self.table[wanted - 1]
+        return super().forward(x).mean() * self.table.view(self.shape)[wanted - 1]
 
 
 def test_a_cache_that_grows_keeps_its_length():
     def work():
         model = build(Cached)
-        return train(model), model.length, len(model.table), list(model.state_dict())
+        return train(model), int(model.length), len(model.table), list(model.state_dict())
 
     alone = agreed(1, work)
     assert agreed(3, work) == alone and alone[1] == alone[2] and alone[3] == ["weight", "bias"]
@@ -175,6 +175,15 @@ def test_a_pass_may_clamp_a_parameter_but_not_move_it():
     assert agreed(1, work) == agreed(3, work)
     rate = 0.5
     assert all("changes the parameter teacher" in str(it) for it in on_ranks(3, work)[0])
+
+
+def test_ranks_whose_parameters_drift_apart_are_stopped():
+    class Renormed(nn.Embedding):
+        def forward(self, x):
+            return super().forward(x.mul(49).long() + 50).mean()
+
+    refusals, _ = on_ranks(3, lambda: train(build(lambda: Renormed(100, 4, max_norm=1))))
+    assert all("different values of weight" in str(it) for it in refusals), refusals
 
 
 class Rounding(torch.optim.SGD):

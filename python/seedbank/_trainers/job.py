@@ -146,7 +146,9 @@ class Job:
                     "but the weights only to rounding; fixed_sum=False accepts that"
                 )
             else:
-                self.sum = FixedSum(model)
+                # Without a global batch, the user has asked for these passes on these ranks.
+                is_for_any_ranks = self._options.global_batch_size is not None
+                self.sum = FixedSum(model, compares_passes=is_for_any_ranks)
         caveat = models.sync_batch_norm_caveat(model)
         if not self.sum:
             self._require_even_slots()
@@ -164,8 +166,7 @@ class Job:
         """What is left of the epoch."""
         assert self.plan
         self.position = position
-        steps = self.plan.reader.read(position, self._scope, self.watch.schedule)
-        return map(self.plan.in_batches, steps)
+        return self.plan.reader.read(position, self._scope, self.watch.schedule)
 
     def stock_step(self, number: int, passes: int) -> Step:
         """Where the loader is not ours, only the scopes are."""

@@ -42,16 +42,6 @@ class Plan:
         shares = (share(len(step.passes), number, count) for number in range(count))
         return [step.passes[it.start : it.stop] for it in shares]
 
-    def in_batches(self, step: Step) -> Step:
-        """The first pass of each batch is not hidden."""
-        batches = self.batches_of(step)
-        passes = [
-            dataclasses.replace(it, is_hidden=number > 0)
-            for batch in batches
-            for number, it in enumerate(batch)
-        ]
-        return dataclasses.replace(step, passes=passes)
-
     def count(self, in_step: Callable[[int], int]) -> int:
         """Adds up a function of each step's slots over an epoch. Like `len`, it may not know."""
         if (slots := self.reader.count_slots()) is None:

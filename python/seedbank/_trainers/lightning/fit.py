@@ -20,6 +20,7 @@ from seedbank._trainers import loaders
 from seedbank._trainers.job import Job, Options
 from seedbank._trainers.lightning import progress
 from seedbank._trainers.lightning.batches import Batches
+from seedbank._trainers.lightning.fetcher import Fetcher
 from seedbank._trainers.lightning.stand_in import StandIn
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan
@@ -113,7 +114,13 @@ class Fit:
 
     def _state(self, *, all_ranks_save: bool) -> dict[str, Any]:
         state = self.job.save(self._trainer.global_step, all_ranks_save=all_ranks_save)
-        return state | {"is_epoch_cut": bool(self._plan) and progress.is_epoch_cut(self._loop)}
+        if not self._plan:
+            return state | {"is_epoch_cut": False}
+        ended = progress.batches_into_step(self._loop.epoch_loop, self._plan.accumulation)
+        return state | {
+            "is_epoch_cut": progress.is_epoch_cut(self._loop),
+            "batches_into_step": ended,
+        }
 
     @property
     def _plan(self) -> Plan | None:
@@ -178,6 +185,8 @@ class Fit:
         loop, module = self._loop.epoch_loop, self._trainer.lightning_module
         if loop.restarting and self._plan and module.automatic_optimization:
             progress.recount_batches(loop, self._plan.accumulation)
+            ended = (self._callback.saved or {}).get("batches_into_step", 0)
+            self.batches.ended_before_resume = min(ended, self._plan.accumulation - 1)
         stock()
 
     def _start(self, stock: Callable[[], None]) -> None:
@@ -189,13 +198,13 @@ class Fit:
 
     def _run_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         self._place_callback()
-        stock(self.batches if self._plan else fetcher)
+        stock(self.batches.fetcher() if self._plan else fetcher)
 
     def _seek(self, stock: Callable[[Any], None], fetcher: Any) -> None:
-        if not self._plan:
-            return stock(fetcher)
-        batches = self._loop.epoch_loop.batch_progress.current.ready
-        self.batches.seek(self._trainer.current_epoch, -(-batches // self._plan.accumulation))
+        if isinstance(fetcher, Fetcher):
+            fetcher.seek(self.batches.position())
+        else:
+            stock(fetcher)
 
     def _clip_by_norm(self, stock: Callable[..., None], optimizer: Any, clip_val: float) -> None:
         if not (self._job and self._job.sum and self._job.sum.is_sharded):

@@ -39,6 +39,14 @@ def recount_batches(loop: Any, accumulation: int) -> None:
     progress.increment_by(batches - counted, progress.is_last_batch)
 
 
+def batches_into_step(loop: Any, accumulation: int) -> int:
+    return (
+        0
+        if loop._num_ready_batches_reached()
+        else int(loop.batch_progress.current.processed % accumulation)
+    )
+
+
 def is_between_batches(trainer: Any) -> bool:
     """A checkpoint that is taken on an error, or within a pass, may be on some ranks only."""
     batches = trainer.fit_loop.epoch_loop.batch_progress.current

@@ -9,6 +9,7 @@ the slots apart, so all ranks decide alike.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,32 +19,46 @@ from torch.overrides import TorchFunctionMode
 
 from seedbank._local import libraries
 from seedbank._trainers.overriding import wrapped
-from seedbank.torch._sum.buffers import Buffers
+from seedbank.torch._data.step import Pass
+from seedbank.torch._sum.fixed_sum import FixedSum
 
-_HOOKS = "on_train_batch_start", "on_before_backward", "on_after_backward"
+_ONCE = "on_before_zero_grad"
+_HOOKS = "on_train_batch_start", "on_before_backward", "on_after_backward", _ONCE
 _PLAIN = bool, int, float, str, bytes, type(None)
 
 
 class SlotHooks:
-    def __init__(self, pl: Any, trainer: Any, ours: Any, buffers: Buffers | None) -> None:
-        self._module = module = trainer.lightning_module
-        self._buffers = buffers
-        owners = [(it, pl.Callback) for it in trainer.callbacks if it is not ours]
+    """For one batch."""
+
+    def __init__(
+        self, pl: Any, module: Any, callbacks: list[Any], fixed_sum: FixedSum | None
+    ) -> None:
+        self._module = module
+        self._sum = fixed_sum
+        owners = [*((it, pl.Callback) for it in callbacks), (module, pl.LightningModule)]
         self._hooks = [
             (owner, name)
-            for owner, base in [*owners, (module, pl.LightningModule)]
+            for owner, base in owners
             for name in _HOOKS
             if getattr(getattr(owner, name), "__func__", None) is not getattr(base, name)
         ]
         self._of_each_slot: set[int] = set()
+        self._begins_step = False
 
     @contextlib.contextmanager
-    def around_pass(self, *, is_hidden: bool) -> Iterator[None]:
-        wrapper = self._repeat if is_hidden else self._observe
+    def around_pass(self, current: Pass, *, is_hidden: bool) -> Iterator[None]:
+        self._begins_step = current.is_first
         with contextlib.ExitStack() as stack:
             for number, (owner, name) in enumerate(self._hooks):
+                wrapper = self._repeat if is_hidden else self._observe
+                wrapper = self._run_once if name == _ONCE else wrapper
                 stack.enter_context(wrapped(owner, **{name: functools.partial(wrapper, number)}))
             yield
+
+    def _run_once(self, number: int, hook: Callable[..., Any], *arguments: Any) -> None:
+        self._look(was_for_slot=True)
+        hook(*arguments)
+        self._look(was_for_slot=False)
 
     def _repeat(self, number: int, hook: Callable[..., Any], *arguments: Any) -> Any:
         return hook(*arguments) if number in self._of_each_slot else None
@@ -57,17 +72,25 @@ class SlotHooks:
                 return [it.grad for it in self._module.parameters()]
             return _leaves(own_arguments[0])
 
+        self._look(was_for_slot=True)
         before, draws = subject(), libraries.default_states()
         versions = _versions(before)
         with _Touched() as touched:
             result = hook(*arguments)
         is_opaque = not all(isinstance(it, (torch.Tensor, *_PLAIN)) for it in before)
         has_changed = _versions(subject()) != versions or libraries.default_states() != draws
-        if is_opaque or has_changed or not touched.ids.isdisjoint(map(id, before)):
+        is_for_slot = is_opaque or has_changed or not touched.ids.isdisjoint(map(id, before))
+        is_before_forward = name == "on_train_batch_start"
+        if is_for_slot:
             self._of_each_slot.add(number)
-        elif self._buffers and name == "on_train_batch_start":
-            self._buffers.accept(touched.ids)
+        elif self._sum and is_before_forward:
+            self._sum.buffers.accept(touched.ids)
+        self._look(was_for_slot=is_for_slot or (is_before_forward and self._begins_step))
         return result
+
+    def _look(self, *, was_for_slot: bool) -> None:
+        if self._sum and self._sum.parameters:
+            self._sum.parameters.look(was_for_slot=was_for_slot)
 
 
 class _Touched(TorchFunctionMode):  # type: ignore[misc]
@@ -84,7 +107,9 @@ class _Touched(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
+    if dataclasses.is_dataclass(type(value)):
+        value = [getattr(value, it.name, None) for it in dataclasses.fields(value)]
+    elif isinstance(value, Mapping):
         value = [*value.keys(), *value.values()]
     if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in _leaves(item)]

@@ -80,7 +80,7 @@ class Reader:
     def _step(self, position: Position, slots: int, loaded: list[Loaded], scopes: Scopes) -> Step:
         own, last = len(self.layout.share(slots)), len(loaded) - 1
         passes = [
-            Pass(slot, *it, number >= own, number == 0, number == last, is_hidden=number > 0)
+            Pass(slot, *it, is_spare=number >= own, is_first=number == 0, is_last=number == last)
             for number, (slot, it) in enumerate(zip(self.layout.to_load(slots), loaded))
         ]
         return Step(

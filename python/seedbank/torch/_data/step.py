@@ -56,8 +56,6 @@ class Pass:
     """It only keeps this rank beside the others, and whatever it computes is dropped."""
     is_first: bool = False
     is_last: bool = False
-    is_hidden: bool = False
-    """It is there only because the rank has several slots, and no hook announces it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,8 @@ import torch
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._sum.ranks import Ranks, is_dense
 
+_PLAIN = type(None), bool, int, float, torch.dtype, torch.device
+
 _Key = tuple[str, str]
 """The names of a module and of its buffer."""
 
@@ -31,8 +33,8 @@ class _Change(NamedTuple):
     value: Any
     is_replaced: bool
     is_persistent: bool
-    numbers: dict[str, Any]
-    """Attributes that changed with a replaced buffer and may describe it, like a cache's length."""
+    attributes: dict[str, Any]
+    """Those that were set beside a replaced buffer. They may describe it, like a cache's length."""
 
 
 class Buffers:
@@ -43,8 +45,11 @@ class Buffers:
         self._unshared = unshared
         self._marks: dict[str, _Mark] = {}
         self._copies: dict[Any, Any] = {}
-        self._unsent: dict[_Key, _Change] = {}
+        """The values of the marks' buffers, by tensor."""
         self._of_first_slot: dict[_Key, _Change] = {}
+        """Held back until the other slots have run."""
+        self._unsent: dict[_Key, _Change] = {}
+        """What has gone into the marks since the ranks last took up rank 0's."""
 
     def begin(self, slots: int) -> None:
         """Every rank takes up rank 0's buffers, as in DDP's forward pass."""
@@ -68,6 +73,7 @@ class Buffers:
     @contextlib.contextmanager
     def isolated(self, slot: int | None) -> Iterator[None]:
         """Takes back what the block does to the buffers."""
+        self._mark_attributes()
         try:
             yield
         finally:
@@ -84,6 +90,7 @@ class Buffers:
     def accept(self, only: Container[int] | None = None) -> None:
         """What has changed is no slot's doing, so all slots see it. `only` has tensors' ids."""
         self._keep(self._read(self._changed(only)))
+        self._mark_attributes()
 
     def finish(self) -> None:
         if self._marks:
@@ -105,7 +112,7 @@ class Buffers:
         for (path, name), change in changes.items():
             mark = self._marks[path]
             mark.buffers[name] = now = mark.module._buffers.get(name)
-            mark.attributes.update(change.numbers)
+            mark.attributes.update(change.attributes)
             if is_dense(now):
                 self._copies[now] = now.detach().clone()
 
@@ -121,6 +128,10 @@ class Buffers:
             for it in held
             if is_dense(it)
         }
+
+    def _mark_attributes(self) -> None:
+        for mark in self._marks.values():
+            mark.attributes.update(vars(mark.module))
 
     def _keys(self) -> Iterator[_Key]:
         for path, mark in self._marks.items():
@@ -154,7 +165,7 @@ class Buffers:
                 now.detach().clone() if is_dense(now) else now,
                 is_replaced,
                 name not in mark.module._non_persistent_buffers_set,
-                _changed_numbers(mark) if is_replaced else {},
+                _rebound(mark) if is_replaced else {},
             )
         return changes
 
@@ -163,7 +174,7 @@ class Buffers:
             module, buffers, attributes = mark = self._marks[path]
             if (before := buffers.get(name)) is not module._buffers.get(name):
                 _put_back(module._buffers, buffers, [name])
-                _put_back(vars(module), attributes, _changed_numbers(mark))
+                _put_back(vars(module), attributes, _rebound(mark))
             if before in self._copies:
                 _write(before, self._copies[before])
 
@@ -177,13 +188,20 @@ class Buffers:
             if is_dense(held) and is_dense(value) and held.device.type == value.device.type:
                 value = value.to(held.device)
             module.register_buffer(name, value, persistent=change.is_persistent)
-            vars(module).update(change.numbers)
+            vars(module).update(change.attributes)
 
 
-def _changed_numbers(mark: _Mark) -> dict[str, Any]:
+def _rebound(mark: _Mark) -> dict[str, Any]:
     now = vars(mark.module).items()
-    numbers = ((name, it) for name, it in now if type(it) in (bool, int, float))
-    return {name: it for name, it in numbers if it is not mark.attributes.get(name)}
+    return {
+        name: it for name, it in now if it is not mark.attributes.get(name, ...) and _is_data(it)
+    }
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (tuple, list, torch.Size):
+        return all(map(_is_data, value))
+    return type(value) in _PLAIN or is_dense(value)
 
 
 def _put_back(now: dict[str, Any], before: dict[str, Any], names: Iterable[str]) -> None:

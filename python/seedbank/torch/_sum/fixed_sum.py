@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data.layout import Layout
@@ -33,7 +32,7 @@ _DENSE = 1
 class FixedSum:
     """Plain loops and both trainers put each of a step's passes inside `computing`."""
 
-    def __init__(self, model: Any, group: Any = None) -> None:
+    def __init__(self, model: Any, group: Any = None, *, compares_passes: bool = True) -> None:
         if reason := why_not_summable(model):
             raise InvalidArgumentError(f"the gradients cannot be added in a fixed order: {reason}")
         self._model = model
@@ -42,7 +41,7 @@ class FixedSum:
         self.ranks = ranks = Ranks(model, group, sharded and sharded.mesh.device_type)
         self.layout = Layout(0, ranks.own, ranks.count, is_dealt_round=self.is_sharded)
         self.buffers = Buffers(model, ranks, ddp.ignored_in(model) if ranks.count > 1 else ())
-        self._parameters = SteadyParameters(model)
+        self.parameters = None if sharded else SteadyParameters(model, ranks, compares_passes)
         self._wrappers = ddp.wrappers_in(model)
         self._tree: Tree[_Gradients] = Tree(_add)
         self._sparse_dimensions: dict[Any, int] = {}
@@ -69,9 +68,10 @@ class FixedSum:
         """The half of `computing` that keeps the passes from seeing each other."""
         if current.is_first:
             self.buffers.begin(step.slots)
-        self._parameters.note(step.number, current.is_hidden and not self._sharded)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.buffers.isolated(None if current.is_spare else current.slot))
+            if self.parameters:
+                stack.enter_context(self.parameters.during_pass(current.is_first))
             if current.is_spare:
                 stack.enter_context(metrics.uncounted(self._model))
             yield
@@ -91,7 +91,8 @@ class FixedSum:
             if self._sharded:
                 stack.enter_context(self._sharded.passing(len(self._passes), step.slots))
             yield
-        self._parameters.check()
+        if self.parameters:
+            self.parameters.end_pass(current.is_last, step.slots)
         self._passes.append(current)
         if not current.is_spare and not self._sharded:
             taken = {it: self._dense(it) for it in self._model.parameters() if it.grad is not None}
@@ -144,9 +145,8 @@ class FixedSum:
         """The parameters that have a gradient on any rank. The others keep none, as on one rank."""
         parameters = list(self._model.parameters())
         kinds = [(it in own) * _DENSE + self._sparse_dimensions.get(it, 0) for it in parameters]
-        report = torch.tensor([step, -step, slots, -slots, *kinds], device=self.ranks.device)
-        dist.all_reduce(report, dist.ReduceOp.MAX, group=self.ranks.group)
-        latest, earliest, most, fewest, *kinds = report.abs().tolist()
+        report = self.ranks.largest([step, -step, slots, -slots, *kinds])
+        latest, earliest, most, fewest, *kinds = map(abs, report)
         if (earliest, fewest) != (latest, most):
             raise InvalidArgumentError(
                 f"the ranks are at steps {earliest} to {latest}, of {fewest} to {most} slots; "

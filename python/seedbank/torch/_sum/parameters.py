@@ -1,43 +1,100 @@
-"""Noticing passes that change the parameters themselves, as one that updates a teacher does.
+"""Noticing parameters that change between the slots of a step, as a teacher's may.
 
-Under DDP that happens once in a step. Here it would happen once for each of a rank's slots, and
-taking it back would need a copy of the model.
+Under DDP every slot sees the same ones. Here a rank's later slots would see the change, and taking
+it back would need a copy of the model. So the first steps are checked, and such a job is refused.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data.layout import share
+from seedbank.torch._hook import Hook
 from seedbank.torch._records.checksum import Checksum
+from seedbank.torch._sum.ranks import Ranks
 
+_BEHIND, _DRIFTED = 1, 2
 _CHECKED_STEPS = 3
 """An average of equal weights moves only once an update has, and a warm-up may start from 0."""
 
 
 class SteadyParameters:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, ranks: Ranks, compares_passes: bool) -> None:
         self._model = model
-        self._checked: set[int] = set()
-        self._noted: dict[str, str] = {}
+        self._ranks = ranks
+        self._compares_passes = compares_passes
+        self._steps = 0
+        self._last_seen: dict[str, str] = {}
+        self._moved: set[str] = set()
+        """Since the step's first slot, and by no slot's doing."""
+        self._is_first_pass = True
+        self._traps = contextlib.ExitStack()
 
-    def note(self, step: int, is_hidden: bool) -> None:
-        """Before each pass. By a hidden one, any clamping and lazy setup are over."""
-        self._noted = {}
-        if is_hidden and step not in self._checked and len(self._checked) < _CHECKED_STEPS:
-            self._checked.add(step)
-            self._noted = self._checksums()
+    @contextlib.contextmanager
+    def during_pass(self, is_first: bool) -> Iterator[None]:
+        self._is_first_pass = is_first
+        with self._traps:
+            if is_first:
+                self._steps, self._last_seen, self._moved = self._steps + 1, {}, set()
+            else:
+                self._set_traps(self._moved)
+                self.look(was_for_slot=False)
+            yield
 
-    def check(self) -> None:
-        """After each pass."""
-        before, self._noted = self._noted, {}
-        for name, now in self._checksums().items() if before else ():
-            if before.get(name, now) != now:
-                raise InvalidArgumentError(
-                    f"each pass changes the parameter {name}, so it would depend on how many slots "
-                    "a rank has; change it once after the optimizer's step, as in "
-                    "on_train_batch_end or on_step_end, or make it a buffer"
-                )
+    def look(self, *, was_for_slot: bool) -> None:
+        """At what has run since the last look. A step's first slot may clamp, or set up lazily.
+
+        What is not for a slot may change any parameter that no later slot uses, such as an average.
+        """
+        if self._steps > _CHECKED_STEPS or not self._compares_passes:
+            return
+        before, self._last_seen = self._last_seen, self._checksums()
+        changed = [name for name, now in self._last_seen.items() if before.get(name, now) != now]
+        if was_for_slot and changed and not self._is_first_pass:
+            raise _refusal(f"each pass changes the parameter {changed[0]}")
+        if not was_for_slot:
+            self._moved.update(changed)
+            self._set_traps(() if self._is_first_pass else changed)
+
+    def end_pass(self, is_last: bool, slots: int) -> None:
+        """Before the ranks meet for the sum, so that all of them can say why they stop."""
+        if not (self._is_first_pass and is_last):
+            self.look(was_for_slot=True)
+        is_due = self._steps <= _CHECKED_STEPS or slots < self._ranks.count
+        if is_last and is_due and self._ranks.count > 1:
+            self._compare_ranks(has_slot=bool(share(slots, self._ranks.own, self._ranks.count)))
+
+    def _compare_ranks(self, has_slot: bool) -> None:
+        """A rank with no slot has missed what a pass does, such as clamping, and catches up."""
+        own = self._checksums()
+        first = self._ranks.broadcast(own)
+        difference = _DRIFTED if has_slot else _BEHIND
+        found = self._ranks.largest([difference * (own.get(it) != first[it]) for it in first])
+        for name, worst in zip(first, found):
+            if worst == _DRIFTED:
+                raise _refusal(f"the ranks have come to hold different values of {name}")
+            if worst == _BEHIND:
+                self._ranks.copy_first(self._model.get_parameter(name))
+
+    def _set_traps(self, names: Iterable[str]) -> None:
+        for name in names:
+            owner = self._model.get_submodule(name.rpartition(".")[0])
+            self._traps.enter_context(owner.register_forward_pre_hook(Hook(_refuse_use, name)))
 
     def _checksums(self) -> dict[str, str]:
         return {name: str(Checksum(it)) for name, it in self._model.named_parameters()}
+
+
+def _refuse_use(name: str, *_: Any) -> None:
+    raise _refusal(f"a hook changes the parameter {name} between two slots of a step")
+
+
+def _refusal(cause: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{cause}, so the weights would depend on the number of ranks; change it once in a step, "
+        "after the optimizer's, or make it a buffer. A layer that sets itself up from its first "
+        "batch needs one forward pass before training"
+    )

@@ -35,6 +35,12 @@ class Ranks:
         if not tensor.is_contiguous():
             tensor.detach().copy_(dense)
 
+    def largest(self, numbers: list[int]) -> list[int]:
+        """Of each, over the ranks."""
+        found = torch.tensor(numbers, device=self.device)
+        dist.all_reduce(found, dist.ReduceOp.MAX, self.group)
+        return list(found.tolist())
+
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value, with its tensors in one message that need not leave the device.
 

@@ -16,9 +16,9 @@ from torch.optim.optimizer import (
 
 from seedbank._base.warning import warn
 from seedbank._local.scope import Auditor, Scope, Seed
+from seedbank.torch._hook import Hook
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
-from seedbank.torch._watch.hook import Hook
 from seedbank.torch._watch.watch import Watch, shortened
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from seedbank._local import libraries
+from seedbank.torch._hook import Hook
 from seedbank.torch._records.checksum import Checksum, leaves
-from seedbank.torch._watch.hook import Hook
 
 _OUTSIDE = "(outside the model)"
 
