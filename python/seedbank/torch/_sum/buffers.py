@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from seedbank.errors import InvalidArgumentError
-from seedbank.torch._sum.ranks import Ranks, is_dense
+from seedbank.torch._sum.bits import are_equal, is_dense, write
+from seedbank.torch._sum.ranks import Ranks
 
 _PLAIN = type(None), bool, int, float, torch.dtype, torch.device
 
@@ -111,15 +112,15 @@ class Buffers:
         self._unsent |= changes
         for (path, name), change in changes.items():
             mark = self._marks[path]
-            mark.buffers[name] = now = mark.module._buffers.get(name)
+            mark.buffers[name] = now = _buffer(mark.module, name)
             mark.attributes.update(change.attributes)
             if is_dense(now):
                 self._copies[now] = now.detach().clone()
 
     def _mark(self, changed: Iterable[_Key]) -> None:
-        stale = {self._marks[path].module._buffers.get(name) for path, name in changed}
+        stale = {_buffer(self._marks[path].module, name) for path, name in changed}
         self._marks = {
-            path: _Mark(it, dict(it._buffers), dict(vars(it)))
+            path: _Mark(it, dict(it._buffers.items()), dict(vars(it)))
             for path, it in self._model.named_modules()
         }
         held = (it for mark in self._marks.values() for it in mark.buffers.values())
@@ -136,16 +137,18 @@ class Buffers:
     def _keys(self) -> Iterator[_Key]:
         for path, mark in self._marks.items():
             if mark.buffers or mark.module._buffers:
-                yield from ((path, name) for name in mark.buffers | mark.module._buffers)
+                yield from (
+                    (path, name) for name in mark.buffers | dict(mark.module._buffers.items())
+                )
 
     def _changed(self, only: Container[int] | None = None) -> list[_Key]:
         changed = []
         for path, name in self._keys():
-            now = self._marks[path].module._buffers.get(name)
+            now = _buffer(self._marks[path].module, name)
             is_replaced = now is not self._marks[path].buffers.get(name)
             if only is not None and id(now) not in only:
                 continue
-            if is_replaced or (now in self._copies and not _are_equal(now, self._copies[now])):
+            if is_replaced or (now in self._copies and not are_equal(now, self._copies[now])):
                 changed.append((path, name))
         return changed
 
@@ -159,7 +162,7 @@ class Buffers:
         changes = {}
         for path, name in keys:
             mark = self._marks[path]
-            now = mark.module._buffers.get(name)
+            now = _buffer(mark.module, name)
             is_replaced = now is not mark.buffers.get(name)
             changes[path, name] = _Change(
                 now.detach().clone() if is_dense(now) else now,
@@ -172,23 +175,28 @@ class Buffers:
     def _undo(self, keys: Iterable[_Key]) -> None:
         for path, name in keys:
             module, buffers, attributes = mark = self._marks[path]
-            if (before := buffers.get(name)) is not module._buffers.get(name):
+            if (before := buffers.get(name)) is not _buffer(module, name):
                 _put_back(module._buffers, buffers, [name])
                 _put_back(vars(module), attributes, _rebound(mark))
             if before in self._copies:
-                _write(before, self._copies[before])
+                write(before, self._copies[before])
 
     def _apply(self, changes: dict[_Key, _Change]) -> None:
         for (path, name), change in changes.items():
             module = self._marks[path].module
-            held, value = module._buffers.get(name), change.value
+            held, value = _buffer(module, name), change.value
             if is_dense(held) and not change.is_replaced:
-                _write(held, value)
+                write(held, value)
                 continue
             if is_dense(held) and is_dense(value) and held.device.type == value.device.type:
                 value = value.to(held.device)
             module.register_buffer(name, value, persistent=change.is_persistent)
             vars(module).update(change.attributes)
+
+
+def _buffer(module: Any, name: str) -> Any:
+    """A TorchScript module's are not in a dict, and have no `get`."""
+    return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
 
 
 def _rebound(mark: _Mark) -> dict[str, Any]:
@@ -210,26 +218,3 @@ def _put_back(now: dict[str, Any], before: dict[str, Any], names: Iterable[str])
             now[name] = before[name]
         else:
             del now[name]
-
-
-def _write(tensor: Any, value: Any) -> None:
-    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
-        tensor.data = value.to(tensor.device, copy=True)
-    elif not _are_equal(tensor, value := value.to(tensor.device)):
-        # A constant may be a view that cannot be written to.
-        tensor.data.copy_(value)
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
-    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
-        return False
-    return bool(torch.equal(*_as_words(first, second)))
-
-
-def _as_words(*tensors: Any) -> list[Any]:
-    """The widest that fit, which are the quickest to compare."""
-    flat = [it.detach().contiguous().view(-1) for it in tensors]
-    edges = (edge * it.element_size() for it in flat for edge in (it.storage_offset(), len(it)))
-    kind = torch.uint8 if any(edge % 8 for edge in edges) else torch.int64
-    return [it.as_strided([len(it)], [1]).view(kind) for it in flat]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from seedbank._base import world
-from seedbank.torch._records.checksum import is_readable
+from seedbank.torch._sum.bits import as_bytes, is_dense
 
 
 class Ranks:
@@ -31,7 +31,7 @@ class Ranks:
         """Overwrites it with rank 0's."""
         first = 0 if self.group is None else dist.get_global_rank(self.group, 0)
         dense = tensor.detach().contiguous()
-        dist.broadcast(_bytes(dense), first, group=self.group)
+        dist.broadcast(as_bytes(dense), first, group=self.group)
         if not tensor.is_contiguous():
             tensor.detach().copy_(dense)
 
@@ -59,11 +59,6 @@ class Ranks:
         return _Unpacker(message, described).load()
 
 
-def is_dense(tensor: Any) -> bool:
-    """Whether it is a tensor whose bytes are all there is to it."""
-    return torch.is_tensor(tensor) and is_readable(tensor) and tensor.layout == torch.strided
-
-
 def _packed(value: Any) -> list[Any]:
     """A description, and then the bytes of each tensor."""
     tensors = []
@@ -72,7 +67,7 @@ def _packed(value: Any) -> list[Any]:
         def persistent_id(self, part: Any) -> Any:
             if not is_dense(part):
                 return None
-            tensors.append(_bytes(part.detach().contiguous()))
+            tensors.append(as_bytes(part))
             return list(part.shape), part.dtype, part.is_cpu
 
     Packer(description := io.BytesIO()).dump(value)
@@ -87,10 +82,6 @@ class _Unpacker(pickle.Unpickler):
     def persistent_load(self, described: Any) -> Any:
         shape, dtype, is_on_cpu = described
         tensor = torch.empty(shape, dtype=dtype, device="cpu" if is_on_cpu else self._rest.device)
-        _bytes(tensor).copy_(self._rest[: tensor.nbytes])
+        as_bytes(tensor).copy_(self._rest[: tensor.nbytes])
         self._rest = self._rest[tensor.nbytes :]
         return tensor
-
-
-def _bytes(contiguous: Any) -> Any:
-    return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8)

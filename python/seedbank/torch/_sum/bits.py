@@ -1,0 +1,38 @@
+"""A tensor as its bits."""
+
+from typing import Any
+
+import torch
+
+from seedbank.torch._records.checksum import is_readable
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is a tensor whose bytes are all there is to it."""
+    return torch.is_tensor(tensor) and is_readable(tensor) and tensor.layout == torch.strided
+
+
+def as_bytes(tensor: Any) -> Any:
+    """In the order of its indices. They are its own memory where that is laid out so."""
+    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8)
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    both = [as_bytes(first), as_bytes(second)]
+    # Wide words are the quickest to compare.
+    if not any(len(it) % 8 or it.storage_offset() % 8 for it in both):
+        both = [it.view(torch.int64) for it in both]
+    return bool(torch.equal(*both))
+
+
+def write(tensor: Any, value: Any) -> None:
+    """Into the same tensor, which others may hold."""
+    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+        tensor.data = value.to(tensor.device, copy=True)
+    # A constant may be a view that cannot be written to.
+    elif not are_equal(tensor, value := value.to(tensor.device)):
+        tensor.data.copy_(value)
