@@ -45,7 +45,9 @@ def require_mixin_first(subclass: type, mixin: type, stock: type) -> None:
 
 class _Wrapper:
     def __init__(self, wrapper: Callable[..., Any], target: Any, name: str) -> None:
-        self._call = functools.partial(wrapper, _require(target, name))
+        # Whoever inspects the method then finds the stock one.
+        self.__wrapped__ = _require(target, name)
+        self._call = functools.partial(wrapper, self.__wrapped__)
         self._place = target, name
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

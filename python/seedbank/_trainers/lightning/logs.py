@@ -13,6 +13,8 @@ from seedbank._base import world
 from seedbank._trainers.overriding import overridden, wrapped
 from seedbank.torch._data.step import Pass
 
+_MEANS = "mean", "avg", torch.mean
+
 
 class Logs:
     """The ranks hold their values back, and then each logs those of all, in the slots' order."""
@@ -53,11 +55,7 @@ class Logs:
         if not (self._current and hook == "training_step" and is_plain):
             log(hook, name, value, **options)
         elif not self._current.is_spare:
-            is_weighted = options["on_epoch"] and options["reduce_fx"] in (
-                "mean",
-                "avg",
-                torch.mean,
-            )
+            is_weighted = options["on_epoch"] and options["reduce_fx"] in _MEANS
             if options["batch_size"] is None:
                 options["batch_size"] = self._size_of(self._results.batch) if is_weighted else 1
             kept = {key: it for key, it in options.items() if not key.startswith("sync_dist")}
