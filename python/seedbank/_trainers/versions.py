@@ -8,7 +8,8 @@ OLDEST = {
     "accelerate": "1.6.0",
     "lightning": "2.5.3",
     "pytorch_lightning": "2.5.3",
-    "transformers": "5.3.0",
+    # Some before it have Accelerate divide the loss by one rank's accumulation as well.
+    "transformers": "5.8.0",
 }
 
 
