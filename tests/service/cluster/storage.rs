@@ -150,8 +150,10 @@ async fn a_full_etcd_turns_health_until_its_alarm_is_cleared() {
     let run = impatient(&server.address, "job", Duration::from_secs(3));
     let generator = run.set_random_seed_generator("g", 7).await.unwrap();
     let mut outcome = Ok(Vec::new());
+    // The run keeps its last reply, and may take three times its size. So the replies are small,
+    // and what fills etcd is their history, which compacting frees.
     while outcome.is_ok() {
-        outcome = generator.random_many(1 << 17).await;
+        outcome = generator.random_many(1 << 14).await;
     }
     assert_refused(outcome, ErrorKind::Unavailable, "etcd is full");
     eventually(async || server.metric("seedbank_serving") == 0.0).await;
