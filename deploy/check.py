@@ -23,9 +23,10 @@ VARIABLE = r"\bSEEDBANK_[A-Z_]+"
 # Every flag is taken for one of `seedbank serve`, unless its line runs one of these.
 OTHER_PROGRAMS = r"\b(apt-get|cargo|COPY|docker|kubectl|python|SBATCH|srun|systemctl) "
 STAND_INS = {
-    "hostname": "echo 127.0.0.1",
+    "hostname": "echo localhost",
     "srun": 'shift; for i in 0 1; do SLURM_PROCID=$i SLURM_STEP_NUM_TASKS=2 "$@" || exit; done',
-    "python": 'seedbank run list >&2 && echo "$RANK/$WORLD_SIZE $SEEDBANK_ENDPOINT"',
+    "python": "seedbank run list >&2 && "
+    'echo "$RANK/$WORLD_SIZE $SEEDBANK_ENDPOINT${SEEDBANK_CA_CERT:+ TLS}"',
 }
 
 
@@ -143,7 +144,8 @@ def check_slurm(binary: Path, work: Path, existing: str) -> None:
     node = {"PATH": f"{programs}:{ENV['PATH']}", "SLURM_JOB_ID": "1"}
 
     said = run(*job, **node, SEEDBANK_LISTEN="127.0.0.1:0")
-    require(re.fullmatch(r"0/2 (\S+)\n1/2 \1\n", said), f"with its own server, the job said {said}")
+    is_as_expected = re.fullmatch(r"0/2 (\S+ TLS)\n1/2 \1\n", said)
+    require(is_as_expected, f"with its own server, the job said {said}")
     said = run(*job, **node, SEEDBANK_ENDPOINT=existing, SEEDBANK_TOKEN=SECRET)
     require(said == f"0/2 {existing}\n1/2 {existing}\n", f"with ours, the job said {said}")
 

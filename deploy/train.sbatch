@@ -23,10 +23,14 @@ secret = "$SEEDBANK_TOKEN"
 role = "worker"
 runs = ["*"]
 EOF
+  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365 -subj /CN=seedbank \
+    -addext "subjectAltName=DNS:$host" -addext basicConstraints=CA:FALSE \
+    -keyout "$work/tls.key" -out "$work/tls.crt" 2>"$work/log" || { cat "$work/log" >&2; exit 1; }
   : >"$work/log"
   # Port 0, since another job may share the node.
   seedbank serve --listen "${SEEDBANK_LISTEN:-0.0.0.0:0}" --data-dir "$work/data" \
-    --tokens "$work/tokens.toml" --log-format json 2>"$work/log" &
+    --tokens "$work/tokens.toml" --tls-cert "$work/tls.crt" --tls-key "$work/tls.key" \
+    --log-format json 2>"$work/log" &
   server=$!
   trap stop_server EXIT
 
@@ -36,8 +40,10 @@ EOF
     sleep 0.1
   done
   export SEEDBANK_ENDPOINT=$host:${BASH_REMATCH[1]} SEEDBANK_TOKEN
-  # These would make the workers ask for TLS, which this server lacks.
-  unset SEEDBANK_CA_CERT SEEDBANK_CLIENT_CERT SEEDBANK_CLIENT_KEY
+  # The other nodes cannot read $work, so the certificate travels as the token does.
+  JOB_CERTIFICATE=$(<"$work/tls.crt")
+  export JOB_CERTIFICATE
+  unset SEEDBANK_CLIENT_CERT SEEDBANK_CLIENT_KEY
 }
 
 stop_server() {
@@ -47,10 +53,20 @@ stop_server() {
   rm -rf "$work"
 }
 
+# What each task runs its command in.
+task() {
+  export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_STEP_NUM_TASKS
+  [[ -n ${JOB_CERTIFICATE:-} ]] || exec "$@"
+  SEEDBANK_CA_CERT=$(mktemp)
+  export SEEDBANK_CA_CERT
+  trap 'rm -f "$SEEDBANK_CA_CERT"' EXIT
+  echo "$JOB_CERTIFICATE" >"$SEEDBANK_CA_CERT"
+  "$@"
+}
+
 [[ -n ${SEEDBANK_ENDPOINT:-} ]] || start_server
 
-# seedbank reads Slurm's own variables, but torch.distributed needs these four.
+# seedbank reads Slurm's own variables, but torch.distributed needs these two, and the two in task.
 export MASTER_ADDR=$host MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
-# shellcheck disable=SC2016 # Each task expands its own.
-srun --kill-on-bad-exit bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_STEP_NUM_TASKS exec "$@"' task \
+srun --kill-on-bad-exit bash -c "$(declare -f task); task \"\$@\"" task \
   python examples/train.py --name "$run" --checkpoint "$checkpoint"

@@ -7,3 +7,4 @@ pub use crate::client::{Auditor, OpenSockets};
 pub use crate::model::snapshot::{Difference, differences};
 pub use crate::model::{AuditRecord, ScopePath};
 pub use crate::rng::simd::Level as SimdLevel;
+pub use crate::wire::tls::PINNED_NAME;

@@ -15,6 +15,7 @@ x-seedbank: &seedbank
   environment:
     SEEDBANK_ETCD: http://etcd-0:2379,http://etcd-1:2379,http://etcd-2:2379
     SEEDBANK_TOKENS: /run/secrets/tokens
+    SEEDBANK_ALLOW_PLAINTEXT: "true"
     SEEDBANK_METRICS_LISTEN: 0.0.0.0:9464
   secrets: [tokens]
   healthcheck:

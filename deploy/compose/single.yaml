@@ -7,6 +7,7 @@ services:
       dockerfile: deploy/Dockerfile
     environment:
       SEEDBANK_TOKENS: /run/secrets/tokens
+      SEEDBANK_ALLOW_PLAINTEXT: "true"
       SEEDBANK_METRICS_LISTEN: 0.0.0.0:9464
     secrets: [tokens]
     healthcheck:

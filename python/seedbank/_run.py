@@ -42,6 +42,7 @@ def join(
     ca_cert: StrPath | None = None,
     client_cert: StrPath | None = None,
     client_key: StrPath | None = None,
+    allow_plaintext: bool = False,
 ) -> Run:
     """Joins a run, creating it if need be. It is an error if it has another root `seed`.
 
@@ -52,7 +53,8 @@ def join(
     `member`, `members` and `node` default to what torch.distributed or the launcher says. A call is
     retried for `timeout` seconds. With `audit` off, scopes send no records, and so do not learn
     when this worker is stale. The token and the PEM files default to SEEDBANK_TOKEN (or
-    SEEDBANK_TOKEN_FILE), SEEDBANK_CA_CERT, SEEDBANK_CLIENT_CERT and SEEDBANK_CLIENT_KEY.
+    SEEDBANK_TOKEN_FILE), SEEDBANK_CA_CERT, SEEDBANK_CLIENT_CERT and SEEDBANK_CLIENT_KEY. A token
+    goes to another host without TLS only with `allow_plaintext` or SEEDBANK_ALLOW_PLAINTEXT=1.
     """
     global last_joined
     name = os.environ.get("SEEDBANK_RUN", "default") if name is None else name
@@ -61,7 +63,9 @@ def join(
     seed = None if seed is None else checked.seed(seed)
     membership = launcher.membership(member, members)
     node = launcher.node() if node is None else node
-    credentials = Credentials.of(token, ca_cert, client_cert, client_key)
+    credentials = Credentials.of(
+        token, ca_cert, client_cert, client_key, allows_plaintext=bool(allow_plaintext)
+    )
     endpoint = os.environ.get("SEEDBANK_ENDPOINT") if endpoint is None else endpoint
     if data_dir is not None and not endpoint:
         embedded = Embedded(data_dir, *membership)

@@ -3,6 +3,7 @@
 
 #![allow(unexpected_cfgs, reason = "PyO3's macros name a target that this compiler does not know")]
 
+mod certificate;
 mod checksum;
 mod derive;
 mod error;
@@ -44,6 +45,8 @@ fn own_addresses() -> PyResult<Vec<String>> {
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use super::certificate::throwaway_certificate;
     #[pymodule_export]
     use super::checksum::weighted_sum;
     #[pymodule_export]

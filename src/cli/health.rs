@@ -7,6 +7,6 @@ use super::remote::Remote;
 use crate::base::error::Result;
 
 pub async fn execute(remote: &Remote) -> Result<Report> {
-    let address = remote.client().await?.check_health().await?;
+    let address = remote.check_health().await?;
     Ok(Report::new(json!({ "server": address, "status": "SERVING" })))
 }

@@ -41,6 +41,9 @@ pub struct Options {
     /// That certificate's private key [env: SEEDBANK_CLIENT_KEY]
     #[arg(long, global = true, value_name = "FILE")]
     client_key: Option<PathBuf>,
+    /// Send the token to another host without TLS [env: SEEDBANK_ALLOW_PLAINTEXT]
+    #[arg(long, global = true)]
+    allow_plaintext: bool,
 }
 
 impl Options {
@@ -69,15 +72,33 @@ impl Remote {
     }
 
     pub async fn client(&self) -> Result<Client> {
+        self.builder().connect(&self.options.endpoint).await
+    }
+
+    /// The address of a server that is serving. No token is sent, so none can be exposed.
+    pub async fn check_health(&self) -> Result<String> {
+        let builder = self.builder().allow_plaintext();
+        builder.connect(&self.options.endpoint).await?.check_health().await
+    }
+
+    fn builder(&self) -> ClientBuilder {
         let Options {
-            endpoint, timeout, token, token_file, ca_cert, client_cert, client_key, ..
+            timeout,
+            allow_plaintext,
+            token,
+            token_file,
+            ca_cert,
+            client_cert,
+            client_key,
+            ..
         } = &self.options;
         let builder = Client::builder().timeout(*timeout).credentials_from_env();
+        let builder = if *allow_plaintext { builder.allow_plaintext() } else { builder };
         let builder = token.iter().fold(builder, ClientBuilder::token);
         let builder = token_file.iter().fold(builder, ClientBuilder::token_file);
         let builder = ca_cert.iter().fold(builder, ClientBuilder::ca_cert);
         let builder = client_cert.iter().fold(builder, ClientBuilder::client_cert);
-        client_key.iter().fold(builder, ClientBuilder::client_key).connect(endpoint).await
+        client_key.iter().fold(builder, ClientBuilder::client_key)
     }
 
     /// Refuses an empty name, so that an unset shell variable cannot select the default run.

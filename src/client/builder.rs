@@ -11,8 +11,11 @@ use tonic::transport::ClientTlsConfig;
 use super::Client;
 use super::connection::Connection;
 use crate::base::error::{Result, ensure};
-use crate::files;
 use crate::wire::tls::{self, Identity};
+use crate::{files, wire};
+
+/// What the server's switches take for true as well.
+const ON: [&str; 6] = ["1", "true", "t", "yes", "y", "on"];
 
 /// Settings for a [`Client`]. Files are read when it connects.
 #[derive(Clone, Debug)]
@@ -23,6 +26,8 @@ pub struct ClientBuilder {
     ca_cert: Option<PathBuf>,
     client_cert: Option<PathBuf>,
     client_key: Option<PathBuf>,
+    pinned: Option<String>,
+    allows_plaintext: bool,
 }
 
 #[derive(Clone)]
@@ -33,8 +38,10 @@ enum Token {
 
 impl ClientBuilder {
     pub(super) fn new() -> Self {
-        let (token, ca_cert, client_cert, client_key) = Default::default();
-        Self { timeout: Duration::from_secs(60), token, ca_cert, client_cert, client_key }
+        let (token, ca_cert, client_cert, client_key, pinned, allows_plaintext) =
+            Default::default();
+        let timeout = Duration::from_secs(60);
+        Self { timeout, token, ca_cert, client_cert, client_key, pinned, allows_plaintext }
     }
 
     /// How long a call keeps trying before it fails as
@@ -70,13 +77,29 @@ impl ClientBuilder {
         Self { client_key: Some(path.into()), ..self }
     }
 
+    /// Lets the token go to another host without TLS, which is otherwise refused.
+    pub fn allow_plaintext(self) -> Self {
+        Self { allows_plaintext: true, ..self }
+    }
+
+    /// For the server inside a Python job, whose members are handed its PEM certificate.
+    #[doc(hidden)]
+    pub fn pinned(self, certificate: impl Into<String>) -> Self {
+        Self { pinned: Some(certificate.into()), ..self }
+    }
+
     /// Takes whichever credentials have not been set from `SEEDBANK_TOKEN`, `SEEDBANK_TOKEN_FILE`,
     /// `SEEDBANK_CA_CERT`, `SEEDBANK_CLIENT_CERT` and `SEEDBANK_CLIENT_KEY`. An empty one is unset.
+    /// `SEEDBANK_ALLOW_PLAINTEXT=1` stands for [`allow_plaintext`](Self::allow_plaintext).
     pub fn credentials_from_env(self) -> Self {
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
         let path = |name| variable(name).map(PathBuf::from);
         let given = variable("SEEDBANK_TOKEN").map(|it| Token::Given(it.to_string_lossy().into()));
+        let is_on = |name| {
+            variable(name).is_some_and(|value| ON.iter().any(|it| value.eq_ignore_ascii_case(it)))
+        };
         Self {
+            allows_plaintext: self.allows_plaintext || is_on("SEEDBANK_ALLOW_PLAINTEXT"),
             token: self.token.or(given).or(path("SEEDBANK_TOKEN_FILE").map(Token::InFile)),
             ca_cert: self.ca_cert.or(path("SEEDBANK_CA_CERT")),
             client_cert: self.client_cert.or(path("SEEDBANK_CLIENT_CERT")),
@@ -99,12 +122,23 @@ impl ClientBuilder {
     ///
     /// Outside a tokio runtime.
     pub fn connect_lazily(self, endpoints: &str) -> Result<Client> {
-        let connection =
-            Connection::new(endpoints, self.timeout, self.tls()?.as_ref(), &self.metadata()?)?;
+        let (tls, metadata) = (self.tls()?, self.metadata()?);
+        let server = |address| {
+            let endpoint = wire::endpoint(address, tls.as_ref())?;
+            if self.token.is_some() && !self.allows_plaintext {
+                wire::check_fit_for_tokens(&endpoint)?;
+            }
+            Ok((address, endpoint))
+        };
+        let servers = endpoints.split(',').map(str::trim).map(server).collect::<Result<_>>()?;
+        let connection = Connection::new(servers, self.timeout, &metadata);
         Ok(Client { connection: Arc::new(connection) })
     }
 
     fn tls(&self) -> Result<Option<ClientTlsConfig>> {
+        if let Some(certificate) = &self.pinned {
+            return Ok(Some(tls::pinned(certificate)));
+        }
         let (cert, key) = (self.client_cert.as_deref(), self.client_key.as_deref());
         let identity = Identity::new(cert, key, "a client certificate and its key")?;
         let is_asked_for = identity.is_some() || self.ca_cert.is_some();

@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 use tonic::metadata::MetadataMap;
-use tonic::transport::ClientTlsConfig;
+use tonic::transport::Endpoint;
 
 use super::server_channel::{CONNECT_TIMEOUT, ServerChannel};
 use crate::base::error::{Error, ErrorKind, Result, error};
@@ -35,21 +35,18 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(
-        endpoints: &str,
-        timeout: Duration,
-        tls: Option<&ClientTlsConfig>,
-        metadata: &MetadataMap,
-    ) -> Result<Self> {
-        let keepalive = if endpoints.contains(',') { BRIEF_KEEPALIVE } else { KEEPALIVE };
-        let server =
-            |address: &str| ServerChannel::new(address.trim(), keepalive, tls, metadata.clone());
-        Ok(Self {
-            servers: endpoints.split(',').map(server).try_collect()?,
+    /// Each server comes with its address as the user wrote it.
+    pub fn new(servers: Vec<(&str, Endpoint)>, timeout: Duration, metadata: &MetadataMap) -> Self {
+        let keepalive = if servers.len() > 1 { BRIEF_KEEPALIVE } else { KEEPALIVE };
+        let server = |(address, endpoint)| {
+            ServerChannel::new(address, endpoint, keepalive, metadata.clone())
+        };
+        Self {
+            servers: servers.into_iter().map(server).collect(),
             current: 0.into(),
             timeout: timeout.min(FOREVER),
             runtime: Handle::current(),
-        })
+        }
     }
 
     /// Turns to the first server that answers, or that is serving if it must be, and names it.

@@ -12,14 +12,14 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 use tonic::metadata::MetadataMap;
-use tonic::transport::{Channel, ClientTlsConfig};
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, ConnectError, Request, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use super::socket;
 use crate::base::error::{Error, Result, error};
-use crate::wire::{self, refusal_in, root_cause};
+use crate::wire::{refusal_in, root_cause};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -37,16 +37,14 @@ impl ServerChannel {
     /// A silent server is pinged after `keepalive`, and given up after as long again.
     pub fn new(
         address: &str,
+        endpoint: Endpoint,
         keepalive: Duration,
-        tls: Option<&ClientTlsConfig>,
         metadata: MetadataMap,
-    ) -> Result<Arc<Self>> {
-        let endpoint = wire::endpoint(address, tls)?
-            .http2_keep_alive_interval(keepalive)
-            .keep_alive_timeout(keepalive);
+    ) -> Arc<Self> {
+        let endpoint = endpoint.http2_keep_alive_interval(keepalive).keep_alive_timeout(keepalive);
         let (timeout, is_calling) = (CONNECT_TIMEOUT.min(keepalive), Arc::<AtomicBool>::default());
         let channel = socket::connect_lazily(&endpoint, timeout, is_calling.clone());
-        Ok(Arc::new(Self { address: address.to_owned(), channel, is_calling, metadata }))
+        Arc::new(Self { address: address.to_owned(), channel, is_calling, metadata })
     }
 
     /// For one call.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rustix::process::geteuid;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
@@ -11,6 +12,8 @@ use crate::base::error::Result;
 
 #[derive(Default)]
 pub struct Credentials {
+    /// The only user who may call, on a server that has no other way to know its callers.
+    pub owner: Option<u32>,
     pub tokens: Option<Tokens>,
     pub tls: Option<TlsAcceptor>,
 }
@@ -20,6 +23,7 @@ pub type Current = watch::Receiver<Credentials>;
 impl Credentials {
     pub fn load(settings: &Settings) -> Result<Self> {
         Ok(Self {
+            owner: settings.is_private().then(|| geteuid().as_raw()),
             tokens: settings.tokens.as_deref().map(Tokens::load).transpose()?,
             tls: settings.tls()?.map(|config| TlsAcceptor::from(Arc::new(config))),
         })

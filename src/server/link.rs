@@ -22,6 +22,8 @@ pub struct Link {
     pub peer: SocketAddr,
     /// The start of the SHA-256 of the client's certificate, under mutual TLS.
     pub certificate: Option<String>,
+    /// Who holds the other end, if the server has an owner and the kernel has said.
+    pub user: Option<u32>,
     pub calls: Arc<Quota>,
     /// Those that need no token, and so must not take room from those that have one.
     pub public_calls: Arc<Quota>,
@@ -43,6 +45,7 @@ impl Capacity {
         Ok(Link {
             peer,
             certificate: None,
+            user: None,
             calls: self.calls.child("calls and streams on one connection", CALLS_PER_CONNECTION),
             public_calls: Quota::new(
                 "health and reflection calls on one connection",

@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::Status;
 
+use super::access::user_behind;
 use super::layers::Stack;
 use super::link::{Capacity, Link};
 use crate::base::error::{Result, error};
@@ -119,6 +120,9 @@ impl Grpc {
     async fn secure(self, socket: TcpStream, mut link: Link) {
         _ = socket.set_nodelay(true);
         _ = SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE);
+        if self.stack.credentials.borrow().owner.is_some() {
+            link.user = user_behind(&socket).await;
+        }
         let tls = self.stack.credentials.borrow().tls.clone();
         let Some(tls) = tls else { return self.converse(socket, link).await };
         let handshake = self.stopping.run_until_cancelled(timeout(STALL, tls.accept(socket)));

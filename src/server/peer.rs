@@ -38,18 +38,21 @@ pub struct Peer {
     forwarded: Counter,
 }
 
+/// How this server calls the others.
+#[derive(Clone)]
+pub struct Reach {
+    pub tls: Option<ClientTlsConfig>,
+    /// A forwarded call carries its caller's token.
+    pub keeps_tokens_on_loopback: bool,
+}
+
 /// One caller's reservation stream to an owner.
 #[derive(Default)]
 pub struct Relay(Option<(Arc<Peer>, ReserveStream)>);
 
 impl Peer {
-    pub fn new(
-        lease: i64,
-        address: &str,
-        tls: Option<&ClientTlsConfig>,
-        forwarded: Counter,
-    ) -> Result<Self> {
-        let endpoint = wire::endpoint(address, tls)?
+    pub fn new(lease: i64, address: &str, reach: &Reach, forwarded: Counter) -> Result<Self> {
+        let endpoint = (reach.endpoint(address)?)
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(KEEPALIVE)
@@ -114,6 +117,16 @@ impl Peer {
     fn unreachable(&self, status: &Status) -> Error {
         let (address, cause) = (&self.address, wire::root_cause(status));
         error!(Unavailable, "no answer from the run's owner at {address}: {cause}")
+    }
+}
+
+impl Reach {
+    pub fn endpoint(&self, address: &str) -> Result<Endpoint> {
+        let endpoint = wire::endpoint(address, self.tls.as_ref())?;
+        if self.keeps_tokens_on_loopback {
+            wire::check_fit_for_tokens(&endpoint)?;
+        }
+        Ok(endpoint)
     }
 }
 

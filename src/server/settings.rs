@@ -49,9 +49,12 @@ pub struct Settings {
     /// Who signed the other servers' certificates [default: --tls-client-ca, or the system's]
     #[arg(long, value_name = "FILE", env = "SEEDBANK_TLS_PEER_CA", help_heading = ACCESS)]
     tls_peer_ca: Option<PathBuf>,
-    /// Listen beyond loopback with neither tokens nor client certificates
+    /// With neither tokens nor client certificates, let in other users, and listen beyond loopback
     #[arg(long, env = "SEEDBANK_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new(), help_heading = ACCESS)]
     allow_unauthenticated: bool,
+    /// Take tokens beyond loopback without TLS
+    #[arg(long, env = "SEEDBANK_ALLOW_PLAINTEXT", value_parser = BoolishValueParser::new(), help_heading = ACCESS)]
+    allow_plaintext: bool,
 
     #[command(flatten)]
     pub etcd: EtcdSettings,
@@ -106,10 +109,16 @@ impl Settings {
     /// Refuses settings that would be unsafe, or silently do nothing.
     pub(super) fn check(&self, address: SocketAddr) -> Result<()> {
         ensure!(
-            is_local(address) || self.authenticates() || self.allow_unauthenticated,
+            is_local(address) || !self.is_private(),
             InvalidArgument,
             "anyone who can reach {address} could change any run; give --tokens or \
              --tls-client-ca, or on a network that you trust, --allow-unauthenticated"
+        );
+        ensure!(
+            is_local(address) || !self.keeps_tokens_on_loopback(),
+            InvalidArgument,
+            "tokens would reach {address} as plain text; give --tls-cert and --tls-key, or on a \
+             network that you trust, --allow-plaintext"
         );
         ensure!(
             self.tls_cert.is_some() || (self.tls_client_ca.is_none() && self.tls_peer_ca.is_none()),
@@ -167,6 +176,16 @@ impl Settings {
 
     pub fn has_credentials(&self) -> bool {
         self.tokens.is_some() || self.tls_cert.is_some()
+    }
+
+    /// Whether it is for the user who started it alone.
+    pub(super) fn is_private(&self) -> bool {
+        !self.authenticates() && !self.allow_unauthenticated
+    }
+
+    /// Whether it has tokens, and neither TLS nor leave to do without.
+    pub(super) fn keeps_tokens_on_loopback(&self) -> bool {
+        self.tokens.is_some() && self.tls_cert.is_none() && !self.allow_plaintext
     }
 
     fn authenticates(&self) -> bool {

@@ -16,6 +16,8 @@ use crate::base::error::{Result, error};
 use crate::files;
 
 const KEY_FILE: &str = "the private key file";
+/// Whom a certificate names if its clients are handed it, and trust no other.
+pub const PINNED_NAME: &str = "seedbank.invalid";
 
 /// A certificate chain, and the private key of its first certificate.
 #[derive(Clone, Copy)]
@@ -64,6 +66,13 @@ pub fn for_client(ca: Option<&Path>, identity: Option<Identity>) -> Result<Clien
         config = config.identity(tonic::transport::Identity::from_pem(cert, key));
     }
     Ok(config)
+}
+
+/// Trusts the one server that has this PEM certificate, at whichever address it is reached.
+pub fn pinned(certificate: &str) -> ClientTlsConfig {
+    ClientTlsConfig::new()
+        .ca_certificate(Certificate::from_pem(certificate))
+        .domain_name(PINNED_NAME)
 }
 
 impl<'a> Identity<'a> {

@@ -1,14 +1,18 @@
-"""TLS, client certificates and tokens, with certificates from OpenSSL."""
+"""Other users of the host, and TLS, client certificates and tokens, with OpenSSL's certificates."""
 
+import os
 import pickle
+import shutil
 import subprocess
+import tempfile
 
 import pytest
-from harness import Server
+from harness import Server, in_child
 
 import seedbank
 
 SECRET = "0123456789abcdef0123"
+STRANGER = 12345
 
 
 @pytest.fixture
@@ -67,3 +71,53 @@ def test_credentials_come_from_the_environment_and_stay_out_of_a_pickle(secured,
     with seedbank.join("job", 1) as run:
         assert run.root_seed == 1
         assert SECRET.encode() not in pickle.dumps(run)
+
+
+def test_a_token_goes_to_another_host_without_tls_only_when_that_is_allowed(secured):
+    secured.kill()
+    secured.flags = ["--tokens", "tokens.toml"]
+    secured.start()
+    # The resolver takes this for 127.0.0.1, and the client for some host's name.
+    connection = {"endpoint": secured.endpoint.replace("127.0.0.1", "127.1"), "token": SECRET}
+    with pytest.raises(seedbank.InvalidArgumentError, match="would reach 127.1 as plain text"):
+        seedbank.join("job", 1, **connection)
+    with seedbank.join("job", 1, allow_plaintext=True, **connection) as run:
+        assert in_child(run.list_snapshots).result() == []
+
+
+@pytest.fixture
+def grpcurl():
+    """Calls a method as a user, which takes root. Others may not be able to reach the original."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        program = shutil.copy(shutil.which("grpcurl"), folder)
+
+        def call(user, endpoint, method):
+            command = [program, "-plaintext", "-d", "{}", endpoint, method]
+            output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            return subprocess.run(command, user=user, cwd=folder, check=False, **output).stdout
+
+        yield call
+
+
+@pytest.mark.parametrize("kind", ["a job's own", "seedbank serve"])
+def test_a_server_without_tokens_is_for_its_own_user_alone(kind, tmp_path, request, grpcurl):
+    if kind == "a job's own":
+        run, folder = seedbank.join(seed=4321, data_dir=tmp_path), tmp_path / "_seedbank"
+    else:
+        endpoint = request.getfixturevalue("server").endpoint
+        run, folder = seedbank.join(seed=4321, endpoint=endpoint), tmp_path / "data"
+    for method in ("GetRun", "DeleteRun"):
+        said = grpcurl(STRANGER, run.endpoint, f"seedbank.v1.RunService/{method}")
+        assert "PermissionDenied" in said and f"the caller is uid {STRANGER}" in said
+    assert '"SERVING"' in grpcurl(STRANGER, run.endpoint, "grpc.health.v1.Health/Check")
+    assert '"4321"' in grpcurl(os.geteuid(), run.endpoint, "seedbank.v1.RunService/GetRun")
+    assert folder.stat().st_mode & 0o777 == 0o700
+    run.close()
+
+
+def test_allow_unauthenticated_lets_other_users_in(tmp_path, request, grpcurl):
+    server = Server(tmp_path, "--allow-unauthenticated")
+    request.addfinalizer(server.kill)
+    seedbank.join(seed=4321, endpoint=server.endpoint).close()
+    assert '"4321"' in grpcurl(STRANGER, server.endpoint, "seedbank.v1.RunService/GetRun")

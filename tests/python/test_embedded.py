@@ -102,19 +102,28 @@ def two_hosts():
             ip(f"netns delete {name}")
 
 
-def test_across_hosts_the_server_takes_a_token_and_waits_for_the_last_member(tmp_path, two_hosts):
+def test_across_hosts_the_server_takes_tls_and_a_token_and_waits_for_the_last_member(
+    tmp_path, two_hosts
+):
     program = """if True:
         import os, time, seedbank, torch.distributed as dist
+        from dataclasses import replace
         dist.init_process_group("gloo", os.environ["MEET"], rank=int(os.environ["ME"]), world_size=3)
         run = seedbank.join("job", 1, data_dir="out")
         run.restore(run.checkpoint("c") or "c")
-        try:
-            seedbank.join("job", endpoint=run.endpoint)
-        except seedbank.AccessError as error:
-            refusal = error.reason
+        refusal = ""
+        # With no TLS, then trusting another job's certificate, and then with no token.
+        own = run._connection._credentials
+        other = seedbank._client.job_keys.JobKeys().credentials.pinned
+        for change in [{"pinned": None, "token": None}, {"pinned": other}, {"token": None}]:
+            try:
+                server = seedbank._native.Run(run.endpoint, "job", 60, replace(own, **change), 0)
+                server.connect(), server.join(1)
+            except seedbank.SeedbankError as error:
+                refusal += error.reason + " "
         dist.destroy_process_group()
         time.sleep(run.member)
-        print(run.endpoint.partition(":")[0], refusal, run.list_snapshots())
+        print(run.endpoint.partition(":")[0], refusal.strip(), run.list_snapshots())
     """
     environment = {"MEET": f"file://{tmp_path}/meet", "GLOO_SOCKET_IFNAME": "wire"}
     folders = [tmp_path / "first", tmp_path / "second"]
@@ -126,7 +135,8 @@ def test_across_hosts_the_server_takes_a_token_and_waits_for_the_last_member(tmp
     ]
     said = [rank.communicate(timeout=PATIENCE)[0] for rank in ranks]
     hosts = ["127.0.0.1", "192.0.2.1", "192.0.2.1"]
-    assert said == [f"{it} UNAUTHENTICATED ['c', 'before-restore-1']\n" for it in hosts]
+    refusals = "UNAVAILABLE UNAVAILABLE UNAUTHENTICATED"
+    assert said == [f"{it} {refusals} ['c', 'before-restore-1']\n" for it in hosts]
     assert not servers_in(folders[0] / "out") and not list(folders[1].iterdir())
 
 

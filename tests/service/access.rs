@@ -185,7 +185,7 @@ async fn every_reseed_restore_and_delete_is_logged_with_who_did_it() {
 }
 
 #[test]
-fn listening_beyond_loopback_takes_authentication_or_a_flag() {
+fn listening_beyond_loopback_takes_authentication_and_tls_or_a_flag_for_each() {
     let scratch = with_tokens();
     let serve = |flags: &str| {
         Output::of(&mut seedbank(scratch.path(), &format!("serve --listen 0.0.0.0:0 {flags}")))
@@ -193,7 +193,27 @@ fn listening_beyond_loopback_takes_authentication_or_a_flag() {
     // The data directory cannot be made, so that a server that passes the check never listens.
     serve("--data-dir tokens.toml/x").assert_fails(2, "--allow-unauthenticated");
     serve("--data-dir tokens.toml/x --allow-unauthenticated").assert_fails(8, "cannot create");
-    serve("--data-dir tokens.toml/x --tokens tokens.toml").assert_fails(8, "cannot create");
+    serve("--data-dir tokens.toml/x --tokens tokens.toml").assert_fails(2, "--allow-plaintext");
+    serve("--data-dir tokens.toml/x --tokens tokens.toml --allow-plaintext")
+        .assert_fails(8, "cannot create");
+}
+
+#[test]
+fn a_client_sends_a_token_to_another_host_only_over_tls_or_when_told_to() {
+    let server = Server::with(with_tokens(), "--tokens tokens.toml");
+    // The resolver takes this for 127.0.0.1, and the client for some host's name.
+    let elsewhere = server.address.replace("127.0.0.1", "127.1");
+    let run = |line: &str, allowed| {
+        let mut command = seedbank(&server.path(""), line);
+        command.env("SEEDBANK_ENDPOINT", format!("{},{elsewhere}", server.address));
+        command.env("SEEDBANK_TOKEN", secret("job")).env("SEEDBANK_ALLOW_PLAINTEXT", allowed);
+        Output::of(&mut command)
+    };
+    run("run list", "0").assert_fails(2, "the token would reach 127.1 as plain text");
+    run("run list", "1").success();
+    run("run list --allow-plaintext", "").success();
+    run("health", "").success();
+    server.cli(&format!("run list --endpoint {elsewhere}")).assert_fails(10, "needs a token");
 }
 
 #[test]

@@ -19,11 +19,16 @@ class Credentials:
     client_cert: str | None
     client_key: str | None
     reads_environment: bool = True
+    pinned: str | None = field(default=None, repr=False)
+    """The PEM certificate of a job's own server, which is then the only one that is trusted."""
+    allows_plaintext: bool = False
 
     @classmethod
-    def of(cls, token: str | None, *paths: StrPath | None) -> Credentials:
+    def of(
+        cls, token: str | None, *paths: StrPath | None, allows_plaintext: bool = False
+    ) -> Credentials:
         if not isinstance(token, str | None):
             raise InvalidArgumentError(f"a token is a str, not {type(token).__name__}")
         # Absolute, since a loader's worker reads them again, perhaps after a chdir.
         ca_cert, cert, key = (None if it is None else os.path.abspath(it) for it in paths)
-        return cls(token, ca_cert, cert, key)
+        return cls(token, ca_cert, cert, key, allows_plaintext=allows_plaintext)

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import multiprocessing.util
 import os
-import secrets
 import socket
 import sys
 import time
@@ -16,6 +15,7 @@ from typing import Any
 from seedbank import _native
 from seedbank._base import world
 from seedbank._client.credentials import Credentials, StrPath
+from seedbank._client.job_keys import ON_ONE_HOST, JobKeys
 from seedbank._client.server_process import ServerProcess
 from seedbank.errors import InvalidArgumentError, UnavailableError
 
@@ -91,18 +91,19 @@ class Embedded:
                 "the hosts reach each other's ports, or name a server in SEEDBANK_ENDPOINT"
             )
         self.endpoint = f"[{host}]:{offer['port']}" if ":" in host else f"{host}:{offer['port']}"
-        self.credentials = Credentials(offer["token"], None, None, None, reads_environment=False)
+        self.credentials: Credentials = offer["credentials"]
 
     def _host(self, folder: Path, is_one_host: bool) -> dict[str, Any]:
         has_ipv6 = not is_one_host and socket.has_dualstack_ipv6()
         listen = "127.0.0.1" if is_one_host else "[::]" if has_ipv6 else "0.0.0.0"
         server = _servers.get(key := (os.getpid(), folder))
         if not (server and server.is_serving()):
-            token = None if is_one_host else secrets.token_hex(32)
-            server = _servers[key] = ServerProcess(folder, listen, token)
+            keys = None if is_one_host else JobKeys()
+            server = _servers[key] = ServerProcess(folder, listen, keys)
         self._server = server
         _users[server] += 1
-        offer = {"port": server.port, "token": server.token, "hosts": [listen]}
+        credentials = server.keys.credentials if server.keys else ON_ONE_HOST
+        offer = {"port": server.port, "credentials": credentials, "hosts": [listen]}
         if not is_one_host:
             offer["hosts"] = _addresses()
         if self._others:

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from seedbank import _native
+from seedbank._client.job_keys import JobKeys
 from seedbank.errors import UnavailableError
 
 _LOCK_PATIENCE = 3.0
@@ -23,14 +24,14 @@ _log = logging.getLogger("seedbank.server")
 class ServerProcess:
     """Serves a data directory, and starts again on the same port if it is killed."""
 
-    def __init__(self, folder: Path, host: str, token: str | None) -> None:
-        self.token = token
+    def __init__(self, folder: Path, host: str, keys: JobKeys | None) -> None:
+        self.keys = keys
         self.port = 0
         self._folder = folder
         self._host = host
         self._turn = threading.Lock()
         self._is_stopped = False
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # While it is open, no new folder can get its inode.
         self._handle = os.open(folder, os.O_RDONLY)
         try:
@@ -74,11 +75,9 @@ class ServerProcess:
         # The settings of a shared server, or of its clients, are not meant for this one.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SEEDBANK_")}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        with tempfile.NamedTemporaryFile("w", suffix=".toml") as tokens:
-            if self.token:
-                entry = f"name='job'\nsecret='{self.token}'\nrole='operator'\nruns=['*']"
-                print(f"[[token]]\n{entry}", file=tokens, flush=True)
-                flags.append(f"--tokens={tokens.name}")
+        with tempfile.TemporaryDirectory() as private:
+            if self.keys:
+                flags += self.keys.write(Path(private))
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as it; it.serve({os.getpid()})", *flags],
                 cwd=self._folder,

@@ -34,6 +34,8 @@ struct Credentials {
     client_cert: Option<PathBuf>,
     client_key: Option<PathBuf>,
     reads_environment: bool,
+    pinned: Option<String>,
+    allows_plaintext: bool,
 }
 
 struct Handles {
@@ -53,10 +55,19 @@ impl Run {
         credentials: Credentials,
         incarnation: u64,
     ) -> Result<Self> {
-        let Credentials { token, ca_cert, client_cert, client_key, reads_environment } =
-            credentials;
+        let Credentials {
+            token,
+            ca_cert,
+            client_cert,
+            client_key,
+            reads_environment,
+            pinned,
+            allows_plaintext,
+        } = credentials;
         let builder = Client::builder().timeout(seconds(timeout)?);
         let builder = if reads_environment { builder.credentials_from_env() } else { builder };
+        let builder = if allows_plaintext { builder.allow_plaintext() } else { builder };
+        let builder = pinned.into_iter().fold(builder, ClientBuilder::pinned);
         let builder = token.into_iter().fold(builder, ClientBuilder::token);
         let builder = ca_cert.into_iter().fold(builder, ClientBuilder::ca_cert);
         let builder = client_cert.into_iter().fold(builder, ClientBuilder::client_cert);

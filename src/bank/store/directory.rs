@@ -1,8 +1,8 @@
 //! The data directory: its lock, its file names, and creating it in one step.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -63,8 +63,7 @@ pub fn read_only_files(directory: &Path) -> Result<Files> {
 impl Directory {
     /// Locks the directory, and gives it an empty store if it has never had one.
     pub fn open(path: &Path, journal_sectors: u64) -> Result<Self> {
-        fs::create_dir_all(path)
-            .map_err(|cause| failed("create the data directory", path, cause))?;
+        create(path).map_err(|cause| failed("create the data directory", path, cause))?;
         let directory = Self::lock(path)?;
         let directory = Self { _lock_file: lock_file_in(path)?, ..directory };
         if !exists(&directory.database())? {
@@ -124,6 +123,12 @@ impl Directory {
     fn sync(&self) -> Result<()> {
         self.handle.sync_all().map_err(|cause| failed("sync", &self.path, cause))
     }
+}
+
+/// Its files hold every seed, so a new one is closed to other users. Its parents are not.
+fn create(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(parent_directory(path))?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 /// A server that can only lock the directory is still safe on its own host.

@@ -1,7 +1,9 @@
 //! Who is calling, and what they may do.
 
+mod local_user;
 mod tokens;
 
+pub use local_user::user_behind;
 pub use tokens::Tokens;
 
 use crate::base::error::{Result, ensure};

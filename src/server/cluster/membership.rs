@@ -9,22 +9,20 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
-use tonic::transport::ClientTlsConfig;
 
 use crate::bank::store::etcd::{Registration, Registry};
 use crate::base::error::{Error, Result, error};
 use crate::server::committer::stopping;
 use crate::server::health::Health;
 use crate::server::metrics::Metrics;
-use crate::server::peer::Peer;
-use crate::wire;
+use crate::server::peer::{Peer, Reach};
 
 const HEARTBEAT: Duration = Duration::from_millis(400);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Membership {
     registry: Arc<Registry>,
-    peer_tls: Option<ClientTlsConfig>,
+    reach: Reach,
     metrics: Arc<Metrics>,
     state: Mutex<State>,
     /// Whether a connection to the advertised address has ever succeeded.
@@ -43,7 +41,7 @@ impl Membership {
     pub async fn join(
         registry: Arc<Registry>,
         address: &str,
-        peer_tls: Option<ClientTlsConfig>,
+        reach: Reach,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
         // Whoever had this address has died, and its runs need not wait for its lease.
@@ -52,7 +50,7 @@ impl Membership {
         }
         let me = Arc::new(registry.register(address).await?);
         let state = Mutex::new(State { me, trouble: None, peers: HashMap::new() });
-        Ok(Self { registry, peer_tls, metrics, state, was_reached: false.into() })
+        Ok(Self { registry, reach, metrics, state, was_reached: false.into() })
     }
 
     /// This server's registration, if it can serve.
@@ -69,8 +67,8 @@ impl Membership {
         Ok(match self.state().peers.entry(server.lease) {
             Entry::Occupied(known) => known.get().0.clone(),
             Entry::Vacant(place) => {
-                let (tls, forwarded) = (self.peer_tls.as_ref(), self.metrics.forwarded.clone());
-                let peer = Peer::new(server.lease, &server.address, tls, forwarded);
+                let forwarded = self.metrics.forwarded.clone();
+                let peer = Peer::new(server.lease, &server.address, &self.reach, forwarded);
                 let peer = peer.map_err(|cause| {
                     error!(Unavailable, "cannot reach the run's owner: {cause}")
                 })?;
@@ -117,8 +115,8 @@ impl Membership {
             return Ok(());
         }
         let address = self.state().me.address.clone();
-        let uri = wire::endpoint(&address, self.peer_tls.as_ref())?.uri().clone();
-        let port = uri.port_u16().unwrap_or(if self.peer_tls.is_some() { 443 } else { 80 });
+        let uri = self.reach.endpoint(&address)?.uri().clone();
+        let port = uri.port_u16().unwrap_or(if self.reach.tls.is_some() { 443 } else { 80 });
         let connecting = TcpStream::connect(format!("{}:{port}", uri.host().unwrap_or_default()));
         let connected = timeout(CONNECT_TIMEOUT, connecting).await;
         connected.unwrap_or_else(|late| Err(late.into())).map_err(|cause| {

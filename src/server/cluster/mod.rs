@@ -19,6 +19,7 @@ use super::committer::Lane;
 use super::health::Health;
 use super::hosts::{Hosts, Place};
 use super::metrics::Metrics;
+use super::peer::Reach;
 use super::settings::{EtcdSettings, Settings};
 use crate::bank::store::View;
 use crate::bank::store::etcd::{Etcd, Login, Registry};
@@ -45,14 +46,16 @@ pub async fn join(
     bound: SocketAddr,
     metrics: Arc<Metrics>,
 ) -> Result<Arc<dyn Hosts>> {
-    let (address, peer_tls) = (advertised(&settings.etcd, bound)?, settings.peer_tls()?);
-    wire::endpoint(&address, peer_tls.as_ref()).map_err(|cause| cause.within("--advertise"))?;
+    let address = advertised(&settings.etcd, bound)?;
+    let keeps_tokens_on_loopback = settings.keeps_tokens_on_loopback();
+    let reach = Reach { tls: settings.peer_tls()?, keeps_tokens_on_loopback };
+    reach.endpoint(&address).map_err(|cause| cause.within("--advertise"))?;
     loop {
         let attempt = async {
             let registry =
                 Arc::new(Registry::open(etcd(&settings.etcd)?, &settings.etcd.prefix).await?);
             let membership =
-                Membership::join(registry.clone(), &address, peer_tls.clone(), metrics.clone());
+                Membership::join(registry.clone(), &address, reach.clone(), metrics.clone());
             Ok::<_, Error>((Arc::new(membership.await?), registry))
         };
         match attempt.await {

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use http::HeaderValue;
 use http::header::AUTHORIZATION;
 
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Result, bail, ensure, error};
 use crate::server::access::{Principal, Tokens};
 use crate::server::credentials;
 use crate::server::link::Link;
@@ -22,7 +22,9 @@ pub fn authenticate<B>(
     let mut authorization = request.headers_mut().remove(AUTHORIZATION);
     authorization.iter_mut().for_each(|value| value.set_sensitive(true));
     let Some(least) = method.role else { return Ok(()) };
-    let principal = match &credentials.borrow().tokens {
+    let credentials = credentials.borrow();
+    credentials.owner.map_or(Ok(()), |owner| check_user(link, owner))?;
+    let principal = match &credentials.tokens {
         Some(tokens) => bearer(tokens, authorization.as_ref())?,
         None => without_token(link),
     };
@@ -34,6 +36,24 @@ pub fn authenticate<B>(
     );
     let (link, route) = (link.clone(), Route::from_headers(request.headers()));
     request.extensions_mut().insert(Arc::new(Origin { principal, link, authorization, route }));
+    Ok(())
+}
+
+fn check_user(link: &Link, owner: u32) -> Result<()> {
+    const REMEDY: &str = "to let others in, start it with --tokens or --allow-unauthenticated";
+    let Some(user) = link.user else {
+        bail!(
+            Unauthenticated,
+            "this server is only for the user who started it, and the kernel does not say who is \
+             calling; {REMEDY}"
+        );
+    };
+    ensure!(
+        user == owner,
+        PermissionDenied,
+        "this server is only for the user who started it, uid {owner}, and the caller is uid \
+         {user}; {REMEDY}"
+    );
     Ok(())
 }
 

@@ -44,6 +44,15 @@ fn forwarding_keeps_mutual_tls_and_the_callers_token() {
 }
 
 #[test]
+fn tokens_are_not_forwarded_to_another_host_as_plain_text() {
+    let (etcd, scratch) = (Etcd::start(), with_tokens());
+    // The resolver takes this for 127.0.0.1, and the server for some host's name.
+    let flags = format!("--etcd {} --tokens tokens.toml --advertise 127.1:0", etcd.url());
+    serve_once(scratch.path(), &flags).assert_fails(2, "--allow-plaintext");
+    Server::launch(scratch, &format!("{flags} --allow-plaintext"));
+}
+
+#[test]
 fn etcd_may_ask_for_a_client_certificate() {
     let scratch = TempDir::new().unwrap();
     issue(scratch.path(), "ca", &["etcd", "seedbank"]);
