@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::presence::Presence;
 use super::quota::{Quota, Share};
 use crate::base::error::Result;
 use crate::base::limits::{
@@ -29,6 +30,7 @@ pub struct Link {
     pub public_calls: Arc<Quota>,
     pub held_bytes: Arc<Quota>,
     pub unread_bytes: Arc<Quota>,
+    pub presence: Presence,
     _connection: Share,
 }
 
@@ -58,6 +60,7 @@ impl Capacity {
             unread_bytes: self
                 .held_bytes
                 .child("bytes of unread replies on one connection", UNREAD_BYTES),
+            presence: Presence::default(),
             _connection: self.connections.take(1)?,
         })
     }

@@ -25,6 +25,7 @@ use tonic::Status;
 use super::access::user_behind;
 use super::layers::Stack;
 use super::link::{Capacity, Link};
+use super::presence::{PING_AFTER, PING_TIMEOUT};
 use crate::base::error::{Result, error};
 use crate::base::limits::{CALLS_PER_CONNECTION, STALL};
 
@@ -33,7 +34,7 @@ pub const DRAIN: Duration = Duration::from_secs(3);
 /// After a failure to accept, which repeats at once while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 /// After a minute's silence, TCP looks whether a peer has vanished without closing its connection.
-/// HTTP/2's own pings would cost every frame a look at the clock.
+/// A member that waits for others is [looked for](super::presence) sooner.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(5))
@@ -153,6 +154,9 @@ impl Grpc {
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             // Above the quota, so that a caller is told of that instead of being kept waiting.
             .max_concurrent_streams(2 * CALLS_PER_CONNECTION as u32)
+            .timer(link.presence.clone())
+            .keep_alive_interval(PING_AFTER)
+            .keep_alive_timeout(PING_TIMEOUT)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(stream), service);
         let (is_used, link) = (is_used.clone(), link.clone());

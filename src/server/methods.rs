@@ -21,6 +21,8 @@ pub struct Method {
     pub is_about_one_run: bool,
     /// Whether each message is a call of its own, and the caller may rest between them.
     pub is_conversation: bool,
+    /// Whether its caller is a member of a job, which waits for the others.
+    pub is_collective: bool,
     pub message_bytes: usize,
 }
 
@@ -73,7 +75,10 @@ const SERVICES: &[(&str, &[Method])] = &[
             on_run(Operator, "ImportSnapshot").up_to(LARGE_MESSAGE_BYTES),
         ],
     ),
-    ("seedbank.v1.CheckpointService", &[on_run(Worker, "Checkpoint"), on_run(Worker, "Resume")]),
+    (
+        "seedbank.v1.CheckpointService",
+        &[on_run(Worker, "Checkpoint").collective(), on_run(Worker, "Resume").collective()],
+    ),
     (
         "seedbank.v1.AuditService",
         &[
@@ -104,7 +109,15 @@ const SERVICES: &[(&str, &[Method])] = &[
 
 const fn on_run(role: Role, name: &'static str) -> Method {
     let (role, message_bytes) = (Some(role), MESSAGE_BYTES);
-    Method { name, number: 0, role, is_about_one_run: true, is_conversation: false, message_bytes }
+    Method {
+        name,
+        number: 0,
+        role,
+        is_about_one_run: true,
+        is_conversation: false,
+        is_collective: false,
+        message_bytes,
+    }
 }
 
 const fn public(name: &'static str) -> Method {
@@ -135,6 +148,10 @@ impl Method {
 
     const fn conversation(self) -> Self {
         Self { is_conversation: true, ..self.on_no_run() }
+    }
+
+    const fn collective(self) -> Self {
+        Self { is_collective: true, ..self }
     }
 
     const fn up_to(self, message_bytes: usize) -> Self {
@@ -176,6 +193,8 @@ mod tests {
                 let input = messages.iter().find(|it| is_input(it.name())).unwrap();
                 let names_run = input.field.iter().any(|it| (it.number(), it.name()) == (1, "run"));
                 assert_eq!(method.is_about_one_run, names_run && !method.is_conversation);
+                let arrives = input.field.iter().any(|it| it.name() == "arrival");
+                assert_eq!(method.is_collective, arrives);
                 count += 1;
             }
         }

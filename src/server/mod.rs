@@ -8,6 +8,7 @@ mod calls;
 mod cluster;
 mod committer;
 mod credentials;
+mod data_dir;
 mod exporter;
 mod health;
 mod hosts;
@@ -18,6 +19,7 @@ mod methods;
 mod metrics;
 mod origin;
 mod peer;
+mod presence;
 mod quota;
 mod services;
 mod settings;
@@ -59,6 +61,10 @@ pub async fn serve(
     let port = Port::bind(address)?;
     let (health_port, metrics_port) =
         (bind(&settings.health_listen).await?, bind(&settings.metrics_listen).await?);
+    let _lock = match is_cluster {
+        true => None,
+        false => data_dir::claim(settings.data_dir(), settings.allow_unlocked)?,
+    };
     let hosts: Arc<dyn Hosts> = if is_cluster {
         tokio::select! {
             joined = join_cluster(settings, port.address, metrics.clone()) => joined?,

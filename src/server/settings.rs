@@ -24,6 +24,9 @@ pub struct Settings {
     /// Disk space to hold back, so that the server can start and delete on a full disk [default: 32MiB]
     #[arg(long, value_name = "SIZE", env = "SEEDBANK_DISK_RESERVE")]
     disk_reserve: Option<ByteSize>,
+    /// Use a data directory that cannot be locked. Make sure yourself that only one server does
+    #[arg(long, env = "SEEDBANK_ALLOW_UNLOCKED", value_parser = BoolishValueParser::new())]
+    pub allow_unlocked: bool,
     /// The most that the stored snapshots and checkpoints of one run may take, such as 10GB
     #[arg(long, value_name = "SIZE", env = "SEEDBANK_SNAPSHOT_QUOTA")]
     pub snapshot_quota: Option<ByteSize>,
@@ -92,6 +95,9 @@ pub struct EtcdSettings {
     /// The file that holds that user's password
     #[arg(long = "etcd-password-file", value_name = "FILE", env = "SEEDBANK_ETCD_PASSWORD_FILE")]
     pub password_file: Option<PathBuf>,
+    /// Compact etcd's history even if others use the etcd, whose history goes too
+    #[arg(long = "etcd-compaction", env = "SEEDBANK_ETCD_COMPACTION", value_parser = BoolishValueParser::new())]
+    pub compaction: bool,
     /// Leave compacting etcd's history to someone else
     #[arg(long = "etcd-no-compaction", env = "SEEDBANK_ETCD_NO_COMPACTION", value_parser = BoolishValueParser::new())]
     pub no_compaction: bool,
@@ -132,9 +138,14 @@ impl Settings {
             "the state is kept either in --data-dir or in --etcd, so give only one"
         );
         ensure!(
-            urls.is_empty() || self.disk_reserve.is_none(),
+            urls.is_empty() || (self.disk_reserve.is_none() && !self.allow_unlocked),
             InvalidArgument,
-            "--disk-reserve is for a data directory, and does nothing with --etcd"
+            "--disk-reserve and --allow-unlocked are for a data directory, and do nothing with --etcd"
+        );
+        ensure!(
+            !(self.etcd.compaction && self.etcd.no_compaction),
+            InvalidArgument,
+            "give only one of --etcd-compaction and --etcd-no-compaction"
         );
         let names_files = [ca, cert, key, password_file].iter().any(|file| file.is_some());
         ensure!(

@@ -152,6 +152,14 @@ def test_what_keeps_a_job_from_a_server_is_named(tmp_path, monkeypatch):
         seedbank.join(data_dir=tmp_path, member=1, members=2)
 
 
+def test_a_folder_that_cannot_be_locked_is_refused_unless_that_is_allowed(tmp_path, monkeypatch):
+    (tmp_path / "_seedbank/lock").mkdir(parents=True)
+    with pytest.raises(seedbank.UnavailableError, match="SEEDBANK_ALLOW_UNLOCKED=1"):
+        seedbank.join(data_dir=tmp_path)
+    monkeypatch.setenv("SEEDBANK_ALLOW_UNLOCKED", "1")
+    assert agreed(3, lambda: seedbank.join(seed=5, data_dir=tmp_path).root_seed) == 5
+
+
 def test_a_named_server_is_used_in_place_of_a_hosted_one(run, tmp_path):
     assert seedbank.join("job", data_dir=tmp_path / "out").endpoint == run.endpoint
     assert not (tmp_path / "out").exists()

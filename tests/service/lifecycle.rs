@@ -6,6 +6,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use seedbank::{Client, ErrorKind};
 use serde_json::Value;
+use tempfile::TempDir;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
@@ -41,6 +42,16 @@ fn a_second_server_on_the_same_directory_or_port_is_refused() {
         .cli(&format!("serve --data-dir other --listen {}", server.address))
         .assert_fails(9, &server.address);
     server.json("generator create g --seed 1");
+}
+
+#[test]
+fn a_directory_that_cannot_be_locked_is_refused_unless_that_is_allowed() {
+    let scratch = TempDir::new().unwrap();
+    fs::create_dir_all(scratch.path().join("data/lock")).unwrap();
+    Output::of(&mut seedbank(scratch.path(), "serve --listen 127.0.0.1:0 --data-dir data"))
+        .assert_fails(8, "--allow-unlocked");
+    assert_eq!(fs::read_dir(scratch.path().join("data")).unwrap().count(), 1);
+    Server::launch(scratch, "--data-dir data --allow-unlocked").json("generator create g --seed 1");
 }
 
 #[test]
@@ -142,7 +153,7 @@ async fn a_write_that_fails_is_not_acknowledged_and_turns_health() {
 
 #[test]
 fn systemd_hears_when_the_server_is_ready() {
-    let scratch = tempfile::TempDir::new().unwrap();
+    let scratch = TempDir::new().unwrap();
     let socket = std::os::unix::net::UnixDatagram::bind(scratch.path().join("notify")).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     let mut command = seedbank(scratch.path(), "serve --listen 127.0.0.1:0 --log-level error");

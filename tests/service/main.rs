@@ -30,3 +30,4 @@ mod snapshot_files;
 mod snapshots;
 mod state_files;
 mod tls;
+mod vanished_members;

@@ -56,7 +56,6 @@ impl Proxy {
         call.await
     }
 
-    #[cfg(feature = "etcd")]
     pub fn hold(&self, marker: Option<&str>) {
         *self.control.allowance.lock().unwrap() = None;
         self.control.held.send_replace(marker.map(str::to_owned));

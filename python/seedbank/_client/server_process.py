@@ -74,6 +74,9 @@ class ServerProcess:
         flags.append("--disk-reserve=0")
         # The settings of a shared server, or of its clients, are not meant for this one.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SEEDBANK_")}
+        # Except this one, which is about the file system.
+        if allows_unlocked := os.environ.get("SEEDBANK_ALLOW_UNLOCKED"):
+            environment["SEEDBANK_ALLOW_UNLOCKED"] = allows_unlocked
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         with tempfile.TemporaryDirectory() as private:
             if self.keys:

@@ -1,10 +1,12 @@
 //! The data directory: its lock, its file names, and creating it in one step.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+
+use rustix::io::Errno;
 
 use super::database::Database;
 use super::direct_file::DirectFile;
@@ -12,20 +14,17 @@ use super::journal::Journal;
 use super::medium::{CopyOnWrite, Medium, StoreFile};
 use super::meta::Meta;
 use super::{damaged, failed};
-use crate::base::error::{Error, Result, ensure, error};
+use crate::base::error::{Result, bail, ensure};
 use crate::files::parent_directory;
 
 pub const DATABASE: &str = "state.redb";
 pub const JOURNAL: &str = "journal";
-const LOCK: &str = "lock";
 
-/// A data directory that no other process is using.
+/// A data directory that no other process of this host is using.
 pub struct Directory {
     path: PathBuf,
     /// Holds the lock, which the kernel drops with the process.
     handle: File,
-    /// Over NFS, only the lock of a file that is open for writing reaches other hosts.
-    _lock_file: Option<File>,
 }
 
 pub struct Files {
@@ -63,9 +62,9 @@ pub fn read_only_files(directory: &Path) -> Result<Files> {
 impl Directory {
     /// Locks the directory, and gives it an empty store if it has never had one.
     pub fn open(path: &Path, journal_sectors: u64) -> Result<Self> {
-        create(path).map_err(|cause| failed("create the data directory", path, cause))?;
+        fs::create_dir_all(path)
+            .map_err(|cause| failed("create the data directory", path, cause))?;
         let directory = Self::lock(path)?;
-        let directory = Self { _lock_file: lock_file_in(path)?, ..directory };
         if !exists(&directory.database())? {
             directory.create_store(journal_sectors)?;
         }
@@ -75,11 +74,16 @@ impl Directory {
     pub fn lock(path: &Path) -> Result<Self> {
         ensure!(path.is_dir(), NotFound, "there is no directory {}", path.display());
         let handle = File::open(path).map_err(|cause| failed("open", path, cause))?;
-        handle.try_lock().map_err(|cause| match cause {
-            TryLockError::WouldBlock => in_use(path),
-            TryLockError::Error(cause) => failed("lock", path, cause),
-        })?;
-        Ok(Self { path: path.to_owned(), handle, _lock_file: None })
+        match handle.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!(Storage, "the data directory {} is in use by another server", path.display())
+            }
+            Err(TryLockError::Error(cause)) if !has_no_locks(&cause) => {
+                Err(failed("lock", path, cause))
+            }
+            // A server has been refused by now, unless it was told to do without locks.
+            _ => Ok(Self { path: path.to_owned(), handle }),
+        }
     }
 
     pub fn files(&self) -> Result<Files> {
@@ -125,27 +129,9 @@ impl Directory {
     }
 }
 
-/// Its files hold every seed, so a new one is closed to other users. Its parents are not.
-fn create(path: &Path) -> io::Result<()> {
-    fs::create_dir_all(parent_directory(path))?;
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-/// A server that can only lock the directory is still safe on its own host.
-fn lock_file_in(directory: &Path) -> Result<Option<File>> {
-    let opened = File::options().append(true).create(true).open(directory.join(LOCK));
-    match opened.map_err(TryLockError::Error).and_then(|it| it.try_lock().map(|()| it)) {
-        Ok(file) => Ok(Some(file)),
-        Err(TryLockError::WouldBlock) => Err(in_use(directory)),
-        Err(TryLockError::Error(cause)) => {
-            tracing::warn!(%cause, "cannot lock the data directory against servers on other hosts");
-            Ok(None)
-        }
-    }
-}
-
-fn in_use(directory: &Path) -> Error {
-    error!(Storage, "the data directory {} is in use by another server", directory.display())
+/// What `flock` says on NFS without a lock daemon, and on Lustre and others without lock support.
+fn has_no_locks(cause: &io::Error) -> bool {
+    matches!(Errno::from_io_error(cause), Some(Errno::NOLCK | Errno::NOSYS | Errno::OPNOTSUPP))
 }
 
 fn open<M: Medium>(path: PathBuf, open: impl Fn(&Path) -> io::Result<M>) -> Result<StoreFile> {

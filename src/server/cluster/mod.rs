@@ -3,6 +3,7 @@
 //! Nothing here decides whether a reply is safe. The [store](crate::bank::store::etcd) proves ownership
 //! in every commit, so what this module believes can be out of date and cost only time.
 
+mod compaction;
 mod membership;
 mod places;
 mod upkeep;
@@ -11,6 +12,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use compaction::Compaction;
 use dashmap::DashMap;
 use membership::Membership;
 use tokio::time::{sleep, timeout};
@@ -37,7 +39,7 @@ struct Cluster {
     membership: Arc<Membership>,
     runs: Arc<DashMap<String, places::Entry>>,
     metrics: Arc<Metrics>,
-    compacts: bool,
+    compaction: Compaction,
 }
 
 /// Waits for as long as etcd is away, since servers and etcd are often started together.
@@ -53,16 +55,23 @@ pub async fn join(
     loop {
         let attempt = async {
             let registry =
-                Arc::new(Registry::open(etcd(&settings.etcd)?, &settings.etcd.prefix).await?);
+                Arc::new(Registry::connect(etcd(&settings.etcd)?, &settings.etcd.prefix).await?);
+            let compaction = Compaction::choose(&settings.etcd, &registry).await?;
+            registry.settle_format().await?;
             let membership =
                 Membership::join(registry.clone(), &address, reach.clone(), metrics.clone());
-            Ok::<_, Error>((Arc::new(membership.await?), registry))
+            let (membership, runs) = (Arc::new(membership.await?), Arc::default());
+            Ok::<_, Error>(Cluster {
+                registry,
+                membership,
+                runs,
+                metrics: metrics.clone(),
+                compaction,
+            })
         };
         match attempt.await {
-            Ok((membership, registry)) => {
-                let (runs, compacts) = (Arc::default(), !settings.etcd.no_compaction);
-                let cluster = Cluster { registry, membership, runs, metrics, compacts };
-                cluster.warn_of_missing_rights().await;
+            Ok(cluster) => {
+                cluster.warn_of_unknown_size().await;
                 return Ok(Arc::new(cluster));
             }
             Err(cause) if cause.kind() == ErrorKind::Unavailable => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::Cluster;
-use crate::base::error::{ErrorKind, Result};
+use super::compaction::unless_refused;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// etcd keeps every commit in its history until that is compacted. Each time this server has
@@ -15,17 +15,9 @@ const COMPACT_AFTER_BYTES: usize = 32 << 20;
 const COLLECT_EVERY: Duration = Duration::from_hours(1);
 
 impl Cluster {
-    /// Neither is a reason not to start, since etcd may be looked after in other ways.
-    pub(super) async fn warn_of_missing_rights(&self) {
-        // No revision is that late, so this asks only for the right.
-        if self.compacts && is_refused(self.registry.compact(i64::MAX).await) {
-            tracing::warn!(
-                "this login may not compact etcd's history, so etcd will fill up; grant it the role \
-                 root, or start etcd with --auto-compaction-mode=periodic \
-                 --auto-compaction-retention=1m and this server with --etcd-no-compaction"
-            );
-        }
-        if is_refused(self.registry.size().await) {
+    /// That is no reason not to start, since etcd may be watched in other ways.
+    pub(super) async fn warn_of_unknown_size(&self) {
+        if unless_refused(self.registry.size().await) == Ok(None) {
             tracing::warn!(
                 "this login may not ask for etcd's size, so seedbank_store_size_bytes is NaN; grant \
                  it the role root, or alert on etcd's own etcd_mvcc_db_total_size_in_bytes"
@@ -40,9 +32,9 @@ impl Cluster {
         loop {
             let size = self.registry.size().await;
             self.metrics.store_bytes.set(size.map_or(f64::NAN, |bytes| bytes as f64));
-            if self.compacts && etcd.written_bytes() - written >= COMPACT_AFTER_BYTES {
-                if let Err(cause) = self.registry.compact(revision).await {
-                    tracing::warn!(%cause, "cannot compact etcd's history");
+            if etcd.written_bytes() - written >= COMPACT_AFTER_BYTES {
+                if let Err(cause) = self.compaction.compact(&self.registry, revision).await {
+                    tracing::error!(%cause, "cannot compact etcd's history, so etcd is filling up");
                 }
                 (revision, written) = mark();
             }
@@ -60,8 +52,4 @@ impl Cluster {
             sleep(COLLECT_EVERY).await;
         }
     }
-}
-
-fn is_refused<T>(outcome: Result<T>) -> bool {
-    outcome.is_err_and(|cause| cause.kind() == ErrorKind::Storage)
 }

@@ -56,6 +56,8 @@ impl Stack {
         let method = Method::at(request.uri().path());
         let mut observed = Observed::start(self.metrics.clone(), method, link.peer);
         let admitted = self.admit(method, link, request);
+        // Here and not in the service, so that a server that forwards the call watches as well.
+        let watch = (method.is_collective && admitted.is_ok()).then(|| link.presence.watch());
         async move {
             let (holdings, response) = match admitted {
                 Ok((holdings, pending)) => {
@@ -64,6 +66,7 @@ impl Stack {
                 }
                 Err(refusal) => (None, Status::from(refusal).into_http()),
             };
+            drop(watch);
             observed.note(response.headers());
             response.map(|body| {
                 body.map_frame(move |mut frame| {

@@ -82,13 +82,20 @@ impl Service {
             Standing::Waiting { incarnation } => incarnation,
         };
         let id = GatheringId { run: caller.run.clone(), incarnation, name: call.name() };
-        let mut waiting = gatherings.arrive(id.clone(), caller.member, caller.token, input)?;
-        if let Some(everyone) = waiting.everyone.take() {
-            // In a task of its own, since the others depend on it even if this caller hangs up.
-            tokio::spawn(caller.clone().answer(call.clone(), id, everyone));
-        }
+        let arrival =
+            gatherings.arrive(id.clone(), caller.member, (caller.token, input), caller.deadline);
+        let mut waiting =
+            self.stopping.run_until_cancelled(arrival).await.ok_or_else(stopping)??;
         let pause = LOOK_AGAIN * caller.member.count().div_ceil(LOOKS_AT_A_TIME);
-        while Instant::now() < caller.deadline {
+        loop {
+            // The last to arrive finds them all, unless a seat was disputed then.
+            if let Some(everyone) = waiting.take_everyone() {
+                // In a task of its own, since the others depend on it even if this caller hangs up.
+                tokio::spawn(caller.clone().answer(call.clone(), id.clone(), everyone));
+            }
+            if Instant::now() >= caller.deadline {
+                break;
+            }
             tokio::select! {
                 reply = waiting.reply() => return reply,
                 () = self.stopping.cancelled() => return Err(stopping()),

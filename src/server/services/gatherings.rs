@@ -4,13 +4,19 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use crate::base::error::{Result, ensure, error};
 use crate::base::text::members;
 use crate::model::Member;
 use crate::server::committer::stopping;
+use crate::server::presence::NOTICED_WITHIN;
+
+const TRY_AGAIN: Duration = Duration::from_millis(100);
 
 /// Members meet only if they agree on all of this.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -31,7 +37,11 @@ pub struct Seat<Input, Reply> {
 struct Gathering<Input, Reply> {
     count: u32,
     seats: BTreeMap<u32, Seat<Input, Reply>>,
+    dispute: Dispute,
 }
+
+/// Each process that waits for another's seat has a clone. Calling the gathering off cancels it.
+type Dispute = Arc<CancellationToken>;
 
 type Open<Input, Reply> = HashMap<GatheringId, Gathering<Input, Reply>>;
 
@@ -43,8 +53,6 @@ pub struct Waiting<Input, Reply> {
     id: GatheringId,
     member: u32,
     reply: oneshot::Receiver<Result<Reply>>,
-    /// For the last to arrive: every seat, in order, for it to see answered.
-    pub everyone: Option<Vec<Seat<Input, Reply>>>,
 }
 
 impl<Input, Reply> Gatherings<Input, Reply> {
@@ -52,16 +60,42 @@ impl<Input, Reply> Gatherings<Input, Reply> {
         Arc::new(Self(Mutex::default()))
     }
 
-    pub fn arrive(
+    /// If another process has the seat, it may have vanished and be about to lose it. So this waits
+    /// for the seat until `deadline` at most, and the gathering cannot complete meanwhile.
+    pub async fn arrive(
         self: &Arc<Self>,
         id: GatheringId,
         member: Member,
-        token: u64,
-        input: Input,
+        (token, input): (u64, Input),
+        deadline: Instant,
     ) -> Result<Waiting<Input, Reply>> {
+        let (index, (sender, reply)) = (member.index(), oneshot::channel());
+        let deadline = deadline.min(Instant::now() + NOTICED_WITHIN);
+        let mut seat = Some(Seat { token, input, reply: sender });
+        let mut dispute = self.sit_down(&id, member, &mut seat)?;
+        while let Some(standing) = &dispute {
+            ensure!(
+                Instant::now() < deadline
+                    && standing.run_until_cancelled(sleep(TRY_AGAIN)).await.is_some(),
+                AlreadyExists,
+                "{}: another process is already waiting as member {index}",
+                id.name
+            );
+            dispute = self.sit_down(&id, member, &mut seat)?;
+        }
+        Ok(Waiting { gatherings: self.clone(), id, member: index, reply })
+    }
+
+    /// Takes the `seat`, or else returns a dispute over it.
+    fn sit_down(
+        &self,
+        id: &GatheringId,
+        member: Member,
+        seat: &mut Option<Seat<Input, Reply>>,
+    ) -> Result<Option<Dispute>> {
         let (index, count, name) = (member.index(), member.count(), &id.name);
         let mut open = self.lock();
-        let new = || Gathering { count, seats: BTreeMap::new() };
+        let new = || Gathering { count, seats: BTreeMap::new(), dispute: Dispute::default() };
         let gathering = open.entry(id.clone()).or_insert_with(new);
         ensure!(
             gathering.count == count,
@@ -69,17 +103,12 @@ impl<Input, Reply> Gatherings<Input, Reply> {
             "{name}: member {index} says that the job has {count} members, and those before it said {}",
             gathering.count
         );
-        ensure!(
-            gathering.seats.get(&index).is_none_or(|seat| seat.token == token),
-            AlreadyExists,
-            "{name}: another process is already waiting as member {index}"
-        );
-        let (sender, reply) = oneshot::channel();
-        gathering.seats.insert(index, Seat { token, input, reply: sender });
-        let is_last = gathering.seats.len() == count as usize;
-        let complete = is_last.then(|| open.remove(&id)).flatten();
-        let everyone = complete.map(|it| it.seats.into_values().collect());
-        Ok(Waiting { gatherings: self.clone(), id, member: index, reply, everyone })
+        let holder = gathering.seats.get(&index).map(|it| it.token);
+        let Some(seat) = seat.take_if(|it| holder.is_none_or(|token| token == it.token)) else {
+            return Ok(Some(gathering.dispute.clone()));
+        };
+        gathering.seats.insert(index, seat);
+        Ok(None)
     }
 
     fn lock(&self) -> MutexGuard<'_, Open<Input, Reply>> {
@@ -92,6 +121,15 @@ impl<Input, Reply> Waiting<Input, Reply> {
         (&mut self.reply).await.unwrap_or_else(|_| Err(stopping()))
     }
 
+    /// Once every seat is taken and none is disputed, gives them in order to the first who asks, for
+    /// it to see answered.
+    pub fn take_everyone(&self) -> Option<Vec<Seat<Input, Reply>>> {
+        let mut open = self.gatherings.lock();
+        let Gathering { count, seats, dispute } = open.get(&self.id)?;
+        let is_complete = seats.len() == *count as usize && Arc::strong_count(dispute) == 1;
+        is_complete.then(|| open.remove(&self.id))?.map(|it| it.seats.into_values().collect())
+    }
+
     pub fn is_being_answered(&self) -> bool {
         !self.gatherings.lock().contains_key(&self.id)
     }
@@ -101,14 +139,21 @@ impl<Input, Reply> Waiting<Input, Reply> {
         let mut open = self.gatherings.lock();
         let seat = open.get(&self.id).and_then(|it| it.seats.get(&self.member));
         if seat.is_some_and(|seat| seat.token == token)
-            && let Some(Gathering { count, seats }) = open.remove(&self.id)
+            && let Some(Gathering { count, seats, dispute }) = open.remove(&self.id)
         {
             let missing = members((0..count).filter(|index| !seats.contains_key(index)));
             let name = &self.id.name;
-            let cause = error!(
-                MembersMissing,
-                "{name}: {missing} of {count} did not arrive in time, so nothing has changed"
-            );
+            let cause = match seats.len() == count as usize {
+                true => error!(
+                    AlreadyExists,
+                    "{name}: two processes have arrived as the same member, so nothing has changed"
+                ),
+                false => error!(
+                    MembersMissing,
+                    "{name}: {missing} of {count} did not arrive in time, so nothing has changed"
+                ),
+            };
+            dispute.cancel();
             seats.into_values().for_each(|seat| _ = seat.reply.send(Err(cause.clone())));
         }
     }

@@ -9,6 +9,7 @@ use crate::etcd::{Etcd, free_address};
 use crate::grpc::pb::generator_service_client::GeneratorServiceClient;
 use crate::grpc::pb::{self, generator_id::Kind, reservation_result};
 use crate::harness::{Server, eventually};
+use crate::vanished_members::check_that_a_replacement_gets_the_seat;
 
 #[tokio::test]
 async fn every_shape_of_call_reaches_the_owner_through_another_server() {
@@ -107,4 +108,14 @@ async fn a_server_is_not_serving_until_its_advertised_address_can_be_reached() {
     assert!(server.has_logged(&format!("cannot reach this server at --advertise {address}")));
     let _listener = std::net::TcpListener::bind(&address).unwrap();
     eventually(async || server.cli("health").code == 0).await;
+}
+
+#[tokio::test]
+async fn a_member_that_vanishes_behind_another_server_loses_its_seat() {
+    let etcd = Etcd::start();
+    let mut servers = [(); 2].map(|()| server_on(&etcd.url()));
+    servers[0].run("job").await.join(Some(7)).await.unwrap();
+    sort_by_ownership(&mut servers, &etcd, "job", "");
+    let [owner, other] = &servers;
+    check_that_a_replacement_gets_the_seat(&other.address, &owner.address).await;
 }

@@ -88,15 +88,16 @@ async fn a_user_needs_only_the_prefix_and_logs_in_again_after_etcd_restarts() {
     serve_once(scratch.path(), &format!("{login} password --etcd-prefix /x"))
         .assert_fails(8, "permission denied");
 
-    let server = Server::launch(scratch, &format!("{login} password"));
-    server.json("generator create g --seed 1");
     // Which of these a user may do depends on etcd's version.
     let is_denied = |line: &str| {
         let mut etcdctl = Command::new("etcdctl");
         etcdctl.args(["--endpoints", &etcd.url(), "--user", "bank:opensesame"]);
         Output::of(etcdctl.args(line.split(' '))).stderr.contains("permission denied")
     };
-    assert_eq!(server.has_logged("may not compact"), is_denied("compact 1"));
+    let doubt = if is_denied("compact 1") { "may not compact" } else { "cannot see whether" };
+    serve_once(scratch.path(), &format!("{login} password")).assert_fails(2, doubt);
+    let server = Server::launch(scratch, &format!("{login} password --etcd-no-compaction"));
+    server.json("generator create g --seed 1");
     assert_eq!(server.has_logged("may not ask for etcd's size"), is_denied("endpoint status"));
     assert_ne!(server.metric("seedbank_store_size_bytes"), 0.0);
     etcd.kill();

@@ -181,6 +181,36 @@ async fn history_is_compacted_so_that_more_than_the_quota_can_be_written() {
     assert_eq!(etcd.ctl("alarm list"), "");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn the_history_of_others_is_compacted_only_by_choice() {
+    let etcd = Etcd::start();
+    // Others may be under the prefix too.
+    let flags = format!("{} --etcd-prefix /", etcd.url());
+    let serve_once = |more: &str| {
+        let line = format!("serve --listen 127.0.0.1:0 --etcd {flags}{more}");
+        Output::of(&mut seedbank(TempDir::new().unwrap().path(), &line))
+    };
+    etcd.ctl("put /theirs first");
+    serve_once("").assert_fails(2, "keys that are not this cluster's (1)");
+    serve_once(" --etcd-compaction --etcd-no-compaction").assert_fails(2, "only one of");
+    assert_eq!(etcd.keys("/"), ["/theirs"]);
+    for choice in ["--etcd-compaction", "--etcd-no-compaction"] {
+        server_on(&format!("{flags} {choice}")).stop(Signal::TERM);
+    }
+
+    // They come back once a server is running, which then writes enough to want to compact.
+    etcd.ctl("del /theirs");
+    let server = server_on(&flags);
+    etcd.ctl("put /theirs second");
+    let generator = server.run("job").await.set_random_seed_generator("g", 7).await.unwrap();
+    eventually(async || {
+        generator.random_many(1 << 18).await.unwrap();
+        server.has_logged("keys that are not this cluster's (1)")
+    })
+    .await;
+    assert_eq!(etcd.ctl("get --rev 2 --print-value-only /theirs"), "first\n");
+}
+
 #[test]
 fn damage_is_reported_and_never_served() {
     let commit = "/seedbank/log/3:job/0000000000000002/00000000";
@@ -205,14 +235,15 @@ fn damage_is_reported_and_never_served() {
 #[test]
 fn prefixes_keep_clusters_apart_and_a_newer_format_is_refused() {
     let etcd = Etcd::start();
+    let flags = format!("{} --etcd-compaction", etcd.url());
     let [one, other] =
-        ["/a", "/ab/"].map(|prefix| server_on(&format!("{} --etcd-prefix {prefix}", etcd.url())));
+        ["/a", "/ab/"].map(|prefix| server_on(&format!("{flags} --etcd-prefix {prefix}")));
     one.json("generator create g --seed 7");
     other.cli("generator show g").assert_fails(3, "has no generator");
     assert!(etcd.keys("/").iter().all(|key| key.starts_with("/a/") || key.starts_with("/ab/")));
 
     etcd.ctl("put /seedbank/format 2");
-    let line = format!("serve --listen 127.0.0.1:0 --etcd {}", etcd.url());
+    let line = format!("serve --listen 127.0.0.1:0 --etcd {flags}");
     Output::of(&mut seedbank(TempDir::new().unwrap().path(), &line))
         .assert_fails(8, "format version \"2\"");
 }

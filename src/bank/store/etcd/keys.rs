@@ -39,15 +39,28 @@ impl Keys {
         self.under("catalog/")
     }
 
+    /// The prefixes of all keys but the format's.
+    pub fn families(&self) -> [String; 5] {
+        [self.servers(), self.owners(), self.heads(), self.catalog(), self.logs()]
+    }
+
     pub fn run(&self, run: &str) -> RunKeys {
         RunKeys {
             run: run.to_owned(),
-            owner: self.under("owners/") + run,
+            owner: self.owners() + run,
             head: self.heads() + run,
             catalog: self.catalog() + run,
             // The length keeps the commits of "a" apart from those of "a/0".
-            log: format!("{}{}:{run}/", self.under("log/"), run.len()),
+            log: format!("{}{}:{run}/", self.logs(), run.len()),
         }
+    }
+
+    fn owners(&self) -> String {
+        self.under("owners/")
+    }
+
+    fn logs(&self) -> String {
+        self.under("log/")
     }
 
     fn under(&self, name: &str) -> String {

@@ -45,14 +45,22 @@ pub enum Claim {
 }
 
 impl Registry {
-    pub async fn open(etcd: Etcd, prefix: &str) -> Result<Self> {
+    /// Fails if the login is wrong, or may not read under the prefix. It writes nothing.
+    pub async fn connect(etcd: Etcd, prefix: &str) -> Result<Self> {
         let keys = Keys::new(prefix);
-        let format = keys.format();
+        etcd.read([TxnOp::get(keys.format(), None)]).await?;
+        Ok(Self { etcd: Arc::new(etcd), keys })
+    }
+
+    /// Records the format of a new cluster, and checks that of an old one. This comes before any
+    /// other write.
+    pub async fn settle_format(&self) -> Result<()> {
+        let format = self.keys.format();
         let txn = Txn::new()
             .when([Compare::version(format.as_str(), CompareOp::Equal, 0)])
             .and_then([TxnOp::put(format.as_str(), FORMAT_VERSION, None)])
             .or_else([TxnOp::get(format.as_str(), None)]);
-        let [stored] = found(&etcd.transact(txn, PATIENCE).await?);
+        let [stored] = found(&self.etcd.transact(txn, PATIENCE).await?);
         let version =
             stored.first().map_or(FORMAT_VERSION.into(), |it| String::from_utf8_lossy(it.value()));
         ensure!(
@@ -61,7 +69,7 @@ impl Registry {
             "{format} in etcd says format version {version:?}, and this seedbank reads \
              {FORMAT_VERSION}; upgrade seedbank"
         );
-        Ok(Self { etcd: Arc::new(etcd), keys })
+        Ok(())
     }
 
     pub async fn register(&self, address: &str) -> Result<Registration> {
@@ -141,6 +149,21 @@ impl Registry {
             records.extend(payload.into_changes().filter_map(|(key, value)| Some((key, value?))));
         }
         Ok(Box::new(records))
+    }
+
+    /// Counting our own, and not all that is under the prefix, since others may be there too.
+    pub async fn count_foreign_keys(&self) -> Result<i64> {
+        let count = GetOptions::new().with_count_only();
+        let mut asked = vec![
+            TxnOp::get("", Some(count.clone().with_all_keys())),
+            TxnOp::get(self.keys.format(), Some(count.clone())),
+        ];
+        asked.extend(
+            self.keys.families().map(|it| TxnOp::get(it, Some(count.clone().with_prefix()))),
+        );
+        let counted = lookups::<7>(&self.etcd.read(asked).await?);
+        let [all, ours @ ..] = counted.map(|it| it.map_or(0, |it| it.count()));
+        Ok(all - ours.iter().sum::<i64>())
     }
 
     /// Discards the history of all of etcd's keys before `revision`.
