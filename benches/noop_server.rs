@@ -61,6 +61,7 @@ async fn route(call: http::Request<Body>) -> Result<http::Response<Body>, Infall
     let reserve_one = |it: pb::ReserveOffsetsRequest| pb::ReserveOffsetsResponse {
         incarnation: 1,
         reservation: Some(reserve(it.count)),
+        ..Default::default()
     };
     let converse = |messages: Request<Streaming<_>>| {
         ready(Ok(Response::new(messages.into_inner().map_ok(answer_message))))

@@ -10,6 +10,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
+from seedbank import _native
+from seedbank._base import checked
 from seedbank._local import libraries
 from seedbank._local.fill import fill_from
 from seedbank._state import GeneratorState
@@ -26,6 +28,15 @@ class Reservation:
     seed: int
     offset: int
     count: int
+
+    def seeds(self, bits: int = 31) -> list[int]:
+        """A seed from 1 to 2^bits - 1 for each offset, for a program that takes nothing but a seed.
+
+        No other offset of this generator gives any of them for the same `bits`. It is a
+        `LimitError` if the range lies past the last such seed.
+        """
+        bits = checked.integer("number of bits", bits, least=1, bits=32)
+        return _native.seeds(self.seed, bits, self.offset, self.count)
 
     @contextlib.contextmanager
     def apply(self, generator: Any = None) -> Iterator[None]:

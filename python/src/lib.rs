@@ -54,7 +54,7 @@ mod _native {
     #[pymodule_export]
     use super::gpu::current_gpu;
     #[pymodule_export]
-    use super::order::Order;
+    use super::order::{Order, seeds};
     #[pymodule_export]
     use super::portable::PortableFill;
     #[pymodule_export]

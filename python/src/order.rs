@@ -1,10 +1,15 @@
-//! The bits of an order. `_order.py` makes a sequence of them.
+//! The bits of an order, which `order.py` makes a sequence of, and the seeds of a reservation.
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use crate::derive::element;
 use crate::error::Result;
+
+#[pyfunction]
+pub fn seeds(generator_seed: u64, bits: u32, offset: u64, count: u64) -> Result<Vec<u64>> {
+    Ok(seedbank::rng::SeedOrder::v1(generator_seed, bits)?.seeds(offset, count)?)
+}
 
 #[pyclass(frozen, module = "seedbank._native")]
 pub struct Order(seedbank::rng::Order);

@@ -13,6 +13,10 @@ pub const DECLARED_DEVICES: u32 = 1024;
 pub const STATES_PER_GENERATOR: u32 = 4096;
 /// Keeps the reply within the 4 MiB that gRPC clients accept by default.
 pub const RANDOM_VALUES: u32 = 1 << 18;
+/// The widest seed that an order can cover.
+pub const SEED_BITS: u32 = 62;
+/// Those of one reservation, which are held in memory.
+pub const SEEDS: u64 = 1 << 24;
 /// Requests in one batch or stream message.
 pub const BATCH_LENGTH: usize = 1 << 16;
 pub const PAGE_LENGTH: usize = 1000;

@@ -25,15 +25,22 @@ pub struct Args {
     /// Refuse a key that has not been reserved before
     #[arg(long, requires = "key")]
     existing_only: bool,
+    /// Also give each offset's seed of this many bits, which no other offset of the generator has
+    #[arg(long, value_name = "B", value_parser = number::small, allow_negative_numbers = true)]
+    seed_bits: Option<u32>,
 }
 
 pub async fn execute(args: Args, remote: &mut Remote) -> Result<Report> {
-    let Args { target, count, align, key, existing_only } = args;
-    let request = Reserve { key, existing_only, ..Reserve::new(count).alignment(align) };
+    let Args { target, count, align, key, existing_only, seed_bits } = args;
+    let request = Reserve { key, existing_only, seed_bits, ..Reserve::new(count).alignment(align) };
     let range = target.generator(remote).await?.reserve(request).await?;
-    Ok(Report::new(json!({
+    let mut fields = json!({
         "seed": range.seed.to_string(),
         "offset": range.offset.to_string(),
         "count": range.count.to_string(),
-    })))
+    });
+    if let Some(bits) = seed_bits {
+        fields["seeds"] = range.seeds(bits)?.iter().map(u64::to_string).collect();
+    }
+    Ok(Report::new(fields))
 }

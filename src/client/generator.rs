@@ -53,9 +53,10 @@ impl Generator {
 
     /// The same in a call of its own, as a client in another language would make it.
     pub(crate) async fn reserve_alone(&self, request: Reserve) -> Result<Reservation> {
-        let Reserve { count, alignment, key, existing_only } = request;
+        let Reserve { count, alignment, key, existing_only, seed_bits } = request;
         let key = key.unwrap_or_default();
-        let reply = call!(self, ReserveOffsetsRequest { count, alignment, key, existing_only });
+        let reply =
+            call!(self, ReserveOffsetsRequest { count, alignment, key, existing_only, seed_bits });
         required(reply.await?.reservation, "reservation")?.try_into()
     }
 

@@ -11,7 +11,8 @@ use tonic::Status;
 
 use super::caller::Caller;
 use super::server_channel::ServerChannel;
-use crate::base::error::{Error, ErrorKind, Result, ensure, error};
+use crate::base::error::ErrorKind::{LimitExceeded, OutOfRange};
+use crate::base::error::{Error, Result, ensure, error};
 use crate::model::{GeneratorId, Reservation, Reserve};
 use crate::wire::{ReserveStream, pb};
 
@@ -57,8 +58,8 @@ async fn merge(caller: Arc<Caller>, mut queue: mpsc::UnboundedReceiver<Waiter>) 
             let outcome = reserve_all(&caller, &stream, vec![request]).await;
             match outcome.and_then(|mut results| results.remove(0).try_into()) {
                 Ok(range) => share_out(range, waiters.drain(..)),
-                // The first few may still fit below 2^64 by themselves.
-                Err(cause) if cause.kind() == ErrorKind::OutOfRange => {}
+                // Some may still fit by themselves.
+                Err(cause) if matches!(cause.kind(), OutOfRange | LimitExceeded) => {}
                 Err(cause) => refuse(&cause, waiters.drain(..)),
             }
         }
@@ -78,16 +79,18 @@ async fn merge(caller: Arc<Caller>, mut queue: mpsc::UnboundedReceiver<Waiter>) 
     }
 }
 
-/// Requests without keys, on one generator and with one alignment, get adjacent ranges. So they can
-/// ask for a single range and share it out.
+/// Requests without keys that differ only in their counts get adjacent ranges. So they can ask for a
+/// single range and share it out.
 fn joint_request(waiters: &[Waiter]) -> Option<pb::ReservationRequest> {
     let Waiter { id, request: first, .. } = waiters.first()?;
     let count = waiters.iter().try_fold(0_u64, |sum, it| {
-        let is_alike =
-            it.id == *id && it.request.alignment == first.alignment && it.request.key.is_none();
+        let Reserve { alignment, key, seed_bits, .. } = &it.request;
+        let is_alike = it.id == *id
+            && key.is_none()
+            && (*alignment, *seed_bits) == (first.alignment, first.seed_bits);
         sum.checked_add(it.request.length().filter(|_| is_alike)?)
     })?;
-    Some(pb::ReservationRequest::new(id, Reserve::new(count).alignment(first.alignment)))
+    Some(pb::ReservationRequest::new(id, Reserve { count, ..first.clone() }))
 }
 
 fn share_out(mut rest: Reservation, waiters: impl Iterator<Item = Waiter>) {

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use super::names::check_key;
 use crate::base::error::{Result, ensure};
-use crate::rng::Confined;
+use crate::rng::{Confined, SeedOrder};
 
 /// What to reserve. A plain `u64` count converts into one.
 ///
@@ -18,13 +18,14 @@ pub struct Reserve {
     pub(crate) alignment: u32,
     pub(crate) key: Option<String>,
     pub(crate) existing_only: bool,
+    pub(crate) seed_bits: Option<u32>,
 }
 
 impl Reserve {
     /// Asks for `count` offsets: the 32-bit words that each GPU thread will use, not a number
     /// of elements.
     pub fn new(count: u64) -> Self {
-        Self { count, alignment: 1, key: None, existing_only: false }
+        Self { count, alignment: 1, key: None, existing_only: false, seed_bits: None }
     }
 
     /// Rounds the start and the length up to a multiple of this. PyTorch needs 4.
@@ -42,6 +43,11 @@ impl Reserve {
         Self { existing_only: true, ..self }
     }
 
+    /// Refuses, and takes nothing, unless the range has [seeds](Reservation::seeds) of this many bits.
+    pub fn seed_bits(self, bits: u32) -> Self {
+        Self { seed_bits: Some(bits), ..self }
+    }
+
     /// The count after rounding, unless that would pass 2^64 - 1.
     pub(crate) fn length(&self) -> Option<u64> {
         self.count.checked_next_multiple_of(self.alignment.into())
@@ -55,6 +61,11 @@ impl Reserve {
             "existing_only needs a key"
         );
         self.key.as_deref().map_or(Ok(()), |key| check_key("key", key))
+    }
+
+    /// Refuses a range that cannot give the seeds that are asked for.
+    pub(crate) fn check_seeds(&self, range: Reservation) -> Result<()> {
+        self.seed_bits.map_or(Ok(()), |bits| SeedOrder::check(bits, range.offset, range.count))
     }
 }
 
@@ -90,6 +101,12 @@ impl Reservation {
     /// ```
     pub fn rng(&self) -> impl rand_core::Rng + Clone + Debug + Send + Sync + use<> {
         Confined { seed: self.seed, offset: self.offset, count: self.count, drawn: 0 }
+    }
+
+    /// A seed from 1 to 2^bits - 1 for each offset, by [`SeedOrder::v1`], for a program that takes
+    /// nothing but a seed. No other offset of this generator gives any of them for the same `bits`.
+    pub fn seeds(&self, bits: u32) -> Result<Vec<u64>> {
+        SeedOrder::v1(self.seed, bits)?.seeds(self.offset, self.count)
     }
 
     /// The first aligned range at or after `next`, unless it would pass 2^64 - 1. Wrapping

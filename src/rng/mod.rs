@@ -9,6 +9,7 @@ mod mt19937_64;
 mod order;
 pub(crate) mod philox;
 mod rand_traits;
+mod seed_order;
 mod seed_seq;
 pub(crate) mod simd;
 
@@ -20,3 +21,4 @@ pub use mt19937_64::Mt19937_64;
 pub use order::Order;
 pub use philox::Philox4x32;
 pub(crate) use rand_traits::Confined;
+pub use seed_order::SeedOrder;

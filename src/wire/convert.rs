@@ -113,16 +113,21 @@ impl From<&DeviceState> for pb::DeviceState {
 impl pb::ReservationRequest {
     /// `request` must have been checked, or an empty key would turn into no key.
     pub fn new(id: &GeneratorId, request: Reserve) -> Self {
-        let Reserve { count, alignment, key, existing_only } = request;
+        let Reserve { count, alignment, key, existing_only, seed_bits } = request;
         let key = key.unwrap_or_default();
-        Self { generator: Some(id.into()), count, alignment, key, existing_only }
+        Self { generator: Some(id.into()), count, alignment, key, existing_only, seed_bits }
     }
 
     /// What is asked of the generator. This leaves the key behind empty.
     pub fn take_request(&mut self) -> Reserve {
         let key = Some(std::mem::take(&mut self.key)).filter(|key| !key.is_empty());
-        let existing_only = self.existing_only;
-        Reserve { key, existing_only, ..Reserve::new(self.count).alignment(self.alignment) }
+        let Self { existing_only, seed_bits, .. } = *self;
+        Reserve {
+            key,
+            existing_only,
+            seed_bits,
+            ..Reserve::new(self.count).alignment(self.alignment)
+        }
     }
 }
 

@@ -24,6 +24,7 @@ mod proxy;
 mod reservations;
 mod retries;
 mod sampling;
+mod seeds;
 mod server;
 mod settings;
 mod snapshot_files;

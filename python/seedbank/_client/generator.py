@@ -56,20 +56,24 @@ class Generator:
         alignment: int = 1,
         key: str | None = None,
         existing_only: bool = False,
+        seed_bits: int | None = None,
     ) -> Reservation:
         """Takes the next `count` offsets: the 32-bit words that each GPU thread will use.
 
         torch needs an `alignment` of 4. Asking again under a `key` returns the same range, and
-        with `existing_only` an unknown key is an error.
+        with `existing_only` an unknown key is an error. With `seed_bits`, a range that would have
+        no `seeds` of that many bits is refused, and nothing is taken.
         """
-        request = _request(count, alignment, key, existing_only)
+        request = _request(count, alignment, key, existing_only, seed_bits)
         return Reservation(*self._server.reserve(self._id, request))
 
     def reserve_keys(
-        self, counts: Mapping[str, int], *, alignment: int = 1
+        self, counts: Mapping[str, int], *, alignment: int = 1, seed_bits: int | None = None
     ) -> dict[str, Reservation]:
         """Lays out keyed reservations in the order given: all of them, or none."""
-        requests = [_request(count, alignment, key, False) for key, count in counts.items()]
+        requests = [
+            _request(count, alignment, key, False, seed_bits) for key, count in counts.items()
+        ]
         ranges = self._server.reserve_batch(self._id, requests)
         return {key: Reservation(*it) for key, it in zip(counts, ranges)}
 
@@ -142,7 +146,9 @@ class Generator:
 
 
 def _request(
-    count: int, alignment: int, key: str | None, existing_only: bool
-) -> tuple[int, int, str | None, bool]:
+    count: int, alignment: int, key: str | None, existing_only: bool, seed_bits: int | None
+) -> tuple[int, int, str | None, bool, int | None]:
     alignment = checked.integer("alignment", alignment, bits=32)
-    return checked.integer("count", count, least=1), alignment, key, existing_only
+    if seed_bits is not None:
+        seed_bits = checked.integer("number of bits", seed_bits, least=1, bits=32)
+    return checked.integer("count", count, least=1), alignment, key, existing_only, seed_bits

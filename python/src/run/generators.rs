@@ -11,7 +11,7 @@ use crate::sample::{Array, array};
 use crate::state::{Id, State};
 
 #[derive(FromPyObject)]
-struct Request(u64, u32, Option<String>, bool);
+struct Request(u64, u32, Option<String>, bool, Option<u32>);
 
 type Range = (u64, u64, u64);
 
@@ -147,8 +147,9 @@ impl Run {
 }
 
 impl From<Request> for Reserve {
-    fn from(Request(count, alignment, key, existing_only): Request) -> Self {
+    fn from(Request(count, alignment, key, existing_only, seed_bits): Request) -> Self {
         let request = key.into_iter().fold(Self::new(count).alignment(alignment), Self::key);
+        let request = seed_bits.into_iter().fold(request, Self::seed_bits);
         if existing_only { request.existing_only() } else { request }
     }
 }

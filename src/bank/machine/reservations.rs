@@ -28,7 +28,7 @@ impl Dispenser<'_, '_, '_> {
                 let range = recall(key, &known, request)?;
                 run.txn
                     .assert(range.end() <= counter.offset, "a key's range has been handed out")?;
-                return Ok(range);
+                return request.check_seeds(range).map(|()| range);
             }
             if let Some(prefix) = run.retired_prefix_of(key, row, counter)? {
                 bail!(KeyRetired, "key {key:?} of {id} was retired with {prefix:?}");
@@ -49,6 +49,7 @@ impl Dispenser<'_, '_, '_> {
                 counter.offset
             )
         })?;
+        request.check_seeds(range)?;
         let padding = range.offset.checked_sub(counter.offset);
         let follows_on = padding.is_some_and(|it| it < alignment.into());
         run.txn.assert(follows_on, "no offset is repeated or skipped")?;

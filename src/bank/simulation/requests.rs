@@ -52,7 +52,11 @@ fn single(
 ) -> Result<Outcome> {
     let reply = run.command_once(request.id, request.incarnation, |run| {
         let reservation = command(run)?;
-        Ok(pb::ReserveOffsetsResponse { incarnation: run.incarnation()?, reservation })
+        Ok(pb::ReserveOffsetsResponse {
+            incarnation: run.incarnation()?,
+            reservation,
+            ..Default::default()
+        })
     })?;
     let range = reply.reservation.map(|it| (it.seed(), it.offset()));
     Ok(Outcome { incarnation: reply.incarnation, range, states: Vec::new() })

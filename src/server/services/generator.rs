@@ -78,9 +78,10 @@ impl GeneratorService for Service {
         request: Request<ReserveOffsetsRequest>,
     ) -> Answer<ReserveOffsetsResponse> {
         let (call, request) = self.calls.accept(request);
+        let seed_bits = request.seed_bits;
         let reply = call.command(Pace::Quick, request, reservations::one).await?;
         self.metrics.reservations.inc();
-        Ok(Response::new(reply))
+        Ok(Response::new(reservations::with_seeds(reply, seed_bits).await?))
     }
 
     async fn reserve_batch(

@@ -1,11 +1,13 @@
 //! The three ways to reserve: one, a batch, and a message of a [stream](super::conversation).
 
 use crate::bank::machine::RunTransaction;
+use crate::base::blocking;
 use crate::base::error::{Result, ensure};
-use crate::base::limits::BATCH_LENGTH;
+use crate::base::limits::{BATCH_LENGTH, RANDOM_VALUES};
 use crate::model::Reservation;
+use crate::rng::SeedOrder;
 use crate::server::committer::Pace;
-use crate::wire::{generator_id, pb};
+use crate::wire::{generator_id, pb, required};
 
 /// The most requests that count as a quick job.
 const QUICK_LENGTH: usize = 1024;
@@ -18,11 +20,36 @@ pub fn one(
     run: &mut RunTransaction,
     request: pb::ReserveOffsetsRequest,
 ) -> Result<pb::ReserveOffsetsResponse> {
-    let pb::ReserveOffsetsRequest { generator, count, alignment, key, existing_only, .. } = request;
+    let pb::ReserveOffsetsRequest {
+        generator,
+        count,
+        alignment,
+        key,
+        existing_only,
+        seed_bits,
+        ..
+    } = request;
     let mut entry =
-        pb::ReservationRequest { generator: None, count, alignment, key, existing_only };
+        pb::ReservationRequest { generator: None, count, alignment, key, existing_only, seed_bits };
     let range = run.reserve(&generator_id(generator)?, &entry.take_request())?;
+    ensure!(
+        seed_bits.is_none() || range.count <= RANDOM_VALUES.into(),
+        LimitExceeded,
+        "{} seeds are over the limit of {RANDOM_VALUES} for one reply",
+        range.count
+    );
     Ok(pb::ReserveOffsetsResponse { reservation: Some(range.into()), ..Default::default() })
+}
+
+/// After the commit, so that seeds neither hold up the run nor are stored for a retry.
+pub async fn with_seeds(
+    reply: pb::ReserveOffsetsResponse,
+    bits: Option<u32>,
+) -> Result<pb::ReserveOffsetsResponse> {
+    let Some(bits) = bits else { return Ok(reply) };
+    let range = Reservation::try_from(required(reply.reservation, "reservation")?)?;
+    let seeds = blocking::run(move || range.seeds(bits)).await??;
+    Ok(pb::ReserveOffsetsResponse { seeds, seeds_version: SeedOrder::VERSION, ..reply })
 }
 
 pub fn batch(
