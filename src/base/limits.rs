@@ -53,6 +53,8 @@ pub const REMOTE_SAMPLE_VALUES: u64 = 1 << 30;
 /// A pool is held in memory.
 pub const POOL_FILE_BYTES: u64 = 1 << 30;
 
+/// A file of settings, tokens, certificates or a password.
+pub const SETTINGS_FILE_BYTES: usize = 16 << 20;
 /// A state file that is text, or that comes through a pipe.
 pub const STATE_TEXT_BYTES: u64 = 256 << 20;
 /// The objects of one pickle or JSON file. Weights do not count, since they are skipped.

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use super::output::{self, Report, about};
 use super::remote::Remote;
 use crate::ErrorKind;
-use crate::base::error::{Result, ensure};
-use crate::base::limits::SNAPSHOT_FILE_BYTES;
+use crate::base::error::Result;
 use crate::client::Restore;
 use crate::files;
 use crate::model::SnapshotInfo;
@@ -106,14 +105,7 @@ async fn save(file: &Path, label: Option<String>, remote: &mut Remote) -> Result
 
 async fn restore(args: RestoreArgs, remote: &mut Remote) -> Result<Value> {
     let (run, mut what) = if let Some(file) = &args.file {
-        let size = std::fs::metadata(file).map_or(0, |it| it.len());
-        ensure!(
-            size <= SNAPSHOT_FILE_BYTES as u64,
-            InvalidSnapshot,
-            "{} has {size} bytes, and the limit for a snapshot file is {SNAPSHOT_FILE_BYTES}",
-            file.display()
-        );
-        let contents = files::read(file)?;
+        let contents = files::read_snapshot(file)?;
         let named = Snapshot::run_in(&contents).map_err(|cause| cause.within(file.display()))?;
         (remote.run_or(&named).await?, Restore::from_file(contents))
     } else {

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
 use super::found::Found;
 use super::objects::Objects;
 use super::saved::{Contents, SavedState};
-use super::{json, native, paddle, pickle, search, torch, torch_save};
+use super::{json, native, npy, paddle, pickle, search, torch, torch_save};
 use crate::base::error::{Error, Result, ensure, error};
 use crate::base::limits::STATE_TEXT_BYTES;
 use crate::base::text;
@@ -34,6 +34,12 @@ pub fn states_in(mut input: impl BufRead + Seek) -> Result<Found> {
             Some(root) => ("torch.save file", root),
             None => return Ok(Found::nothing("the zip archive is not from torch.save")),
         }
+    } else if npy::has_magic(&head) {
+        let Some(start) = npy::start_of_objects(&head) else {
+            return Ok(Found::nothing("the .npy file holds numbers, and no RNG state"));
+        };
+        input.seek(SeekFrom::Start(start)).map_err(unreadable)?;
+        (".npy file", pickle::read(&mut input, &mut objects)?)
     } else if pickle::has_magic(&head) {
         ("pickle", torch_save::read_pickle(&mut input, &mut objects)?)
     } else {
@@ -91,8 +97,8 @@ fn unknown(head: &[u8], length: u64) -> Result<Found> {
         torch::read(head)?;
     }
     Ok(Found::nothing(format!(
-        "its {length} bytes are no RNG state: {}. Nor is it a torch.save file, a pickle of \
-         protocol 2 or later, or JSON or Paddle's text of up to {STATE_TEXT_BYTES} bytes",
+        "its {length} bytes are no RNG state: {}. Nor is it a torch.save or .npy file, a pickle \
+         of protocol 2 or later, or JSON or Paddle's text of up to {STATE_TEXT_BYTES} bytes",
         torch::accepted_sizes()
     )))
 }

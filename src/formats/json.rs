@@ -1,5 +1,7 @@
 //! JSON as Python's `json.dumps` writes a state, with bare integers of up to 128 bits.
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_with::{DeserializeAs, Map, Same};
 
@@ -15,10 +17,22 @@ pub fn malformed(cause: serde_json::Error) -> Error {
     error!(InvalidArgument, "the JSON is malformed: {}", abridge(&cause.to_string()))
 }
 
+/// The items of an array, or the keys and values of an object. This takes no memory, so that a limit
+/// can be checked before they do.
+pub fn count_children(raw: &RawValue) -> usize {
+    let mut input = serde_json::Deserializer::from_str(raw.get());
+    match raw.get().as_bytes()[0] {
+        b'[' => Vec::<IgnoredAny>::deserialize(&mut input).map_or(0, |it| it.len()),
+        b'{' => Map::<Same, Same>::deserialize_as(&mut input)
+            .map_or(0, |it: Vec<(IgnoredAny, IgnoredAny)>| 2 * it.len()),
+        _ => 0,
+    }
+}
+
 /// Goes by way of each value's text, since serde_json would round a wide integer to a float.
 fn convert(raw: &RawValue, objects: &mut Objects, depth: usize) -> Result<Value> {
     check_depth(depth)?;
-    objects.charge(2 * size_of::<Value>())?;
+    objects.charge(count_children(raw) * 2 * size_of::<Value>())?;
     let text = raw.get();
     let object = match text.as_bytes()[0] {
         b'n' => return Ok(Value::None),

@@ -1,8 +1,10 @@
 //! The JSON of `state export`. Unlike a snapshot it has no checksum, so people may write one.
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
-use super::json::malformed;
+use super::json::{count_children, malformed};
+use super::objects::check_state_count;
 use crate::base::error::{Result, ensure};
 use crate::model::snapshot::{self, Decimal};
 use crate::model::{Device, DeviceState, GeneratorState};
@@ -10,11 +12,14 @@ use crate::model::{Device, DeviceState, GeneratorState};
 const FORMAT: &str = "seedbank-states";
 const FORMAT_VERSION: u64 = 1;
 
+/// What is looked at before anything takes memory.
 #[derive(Deserialize)]
-struct Preamble {
+struct Preamble<'a> {
     format: Option<String>,
-    #[serde(default)]
-    format_version: serde_json::Value,
+    #[serde(borrow)]
+    format_version: Option<&'a RawValue>,
+    #[serde(borrow)]
+    states: Option<&'a RawValue>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,7 +58,8 @@ pub fn write(states: &[DeviceState]) -> Vec<u8> {
 
 /// `None` for JSON that does not say it is ours.
 pub fn read(json: &str) -> Result<Option<Vec<DeviceState>>> {
-    let Ok(Preamble { format: Some(format), format_version }) = serde_json::from_str(json) else {
+    let Ok(Preamble { format: Some(format), format_version, states }) = serde_json::from_str(json)
+    else {
         return Ok(None);
     };
     ensure!(
@@ -65,10 +71,11 @@ pub fn read(json: &str) -> Result<Option<Vec<DeviceState>>> {
         return Ok(None);
     }
     ensure!(
-        format_version == FORMAT_VERSION,
+        format_version.is_some_and(|it| it.get().parse() == Ok(FORMAT_VERSION)),
         InvalidArgument,
         "the state file's format_version is not the number {FORMAT_VERSION} that this seedbank reads"
     );
+    check_state_count(states.map_or(0, count_children))?;
     let document: Document = serde_json::from_str(json).map_err(malformed)?;
     document.states.into_iter().map(Entry::parse).collect::<Result<_>>().map(Some)
 }

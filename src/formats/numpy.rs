@@ -95,6 +95,13 @@ pub fn is_array(node: Node) -> bool {
     })
 }
 
+/// What a pickled `ndarray` of objects holds: their list, or if it has no dimensions, the one.
+pub fn objects_in(node: Node) -> Option<Node> {
+    let (shape, objects) = (node.state().at(1), node.state().at(4));
+    (is_array(node) && objects.is_sequence())
+        .then(|| if shape.items().len() == 0 { objects.at(0) } else { objects })
+}
+
 /// The values of a list, or of a pickled `ndarray` of unsigned integers.
 fn array<T: TryFrom<i64> + TryFrom<u128>>(node: Node) -> Option<Vec<T>> {
     let (dtype, data) = match node.callee().and_then(|name| name.rsplit('.').next()) {

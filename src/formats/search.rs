@@ -59,6 +59,7 @@ enum Step<'a> {
 
 impl<'a> Search<'a> {
     fn visit(&mut self, node: Node<'a>, depth: usize) -> Result<()> {
+        let node = numpy::objects_in(node).unwrap_or(node);
         let Value::Object(id) = node.value else { return Ok(()) };
         if !self.closed.insert(id) {
             return Ok(());

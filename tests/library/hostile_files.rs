@@ -75,11 +75,15 @@ fn nesting_sharing_and_claimed_lengths_are_bounded() {
     let state = paddle_pickle(b"K\0K\x05K\0");
     // Each of these pairs holds the one before it twice.
     let doubling = b"q\0h\0\x86".repeat(100);
+    let entries = [r#"{"seed": "1", "offset": "0"}"#].repeat(100_001).join(",");
+    let ours =
+        format!(r#"{{"format": "seedbank-states", "format_version": 1, "states": [{entries}]}}"#);
     for (bytes, cause) in [
         (pickle(&[b"N", &b"\x85".repeat(100_000)]), "nested past the limit"),
         (["[".repeat(5000), "]".repeat(5000)].concat().into(), "nested past the limit"),
         (pickle(&[b"]", &doubling]), "holds no RNG state"),
         (pickle(&[&state[2..state.len() - 1], &doubling[..5 * 17]]), "limit of 100000 states"),
+        (ours.into(), "limit of 100000 states"),
         (pickle(&[b"]q\0h\0a"]), "holds no RNG state"),
         (pickle(&[b"\x8e", &[0xff; 8]]), "truncated"),
         (pickle(&[b"h\x07"]), "never stored"),

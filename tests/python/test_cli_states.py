@@ -123,6 +123,25 @@ def test_states_are_found_among_weights_however_they_were_saved(cli, tmp_path, s
     ]
 
 
+def test_what_np_save_wrote_is_read_like_a_pickle_of_the_same_state(cli, tmp_path):
+    drawn = np.random.RandomState(5)
+    drawn.normal()
+    (tmp_path / "expected").write_bytes(pickle.dumps(drawn))
+    (expected,) = cli.json("state inspect expected")["states"]
+    (tmp_path / "saved").mkdir()
+    np.save(tmp_path / "saved/a", drawn)
+    np.save(tmp_path / "saved/b", np.array(drawn.get_state(), dtype=object))
+    np.save(tmp_path / "saved/c", {"rng": drawn.get_state(legacy=False)})
+    np.save(tmp_path / "saved/d", [None, drawn])
+    with open(tmp_path / "saved/e.npy", "wb") as file:
+        np.lib.format.write_array(file, np.array(drawn), version=(2, 0))
+    np.save(tmp_path / "saved/weights", np.frombuffer(pickle.dumps(drawn), np.uint8))
+    found = cli.json("state inspect saved")["states"]
+    assert [it["entry"] or "" for it in found] == ["", "", "rng", "[1]", ""]
+    assert {it["fingerprint"] for it in found} == {expected["fingerprint"]}
+    cli.assert_fails("state inspect saved/weights.npy", "holds numbers")
+
+
 def test_equal_engines_have_one_fingerprint_across_libraries_until_one_draws(cli, tmp_path):
     ahead = np.random.RandomState(5)
     ahead.random_sample()

@@ -143,3 +143,22 @@ async fn the_space_of_a_deleted_run_is_given_back_while_serving() {
     eventually(async || size() < 2 << 20).await;
     assert_eq!(server.json("generator show g --run small")["seed"], "7");
 }
+
+#[test]
+fn a_huge_file_given_by_mistake_is_refused_for_its_size() {
+    let scratch = tempfile::TempDir::new().unwrap();
+    std::fs::File::create(scratch.path().join("model")).unwrap().set_len(3 << 30).unwrap();
+    let (snapshot, settings) = ("limit of 1073741824 bytes", "limit of 16777216 bytes");
+    for (line, limit) in [
+        ("snapshot inspect model", snapshot),
+        ("snapshot diff model model", snapshot),
+        ("snapshot restore model --endpoint 127.0.0.1:0", snapshot),
+        ("run list --token-file model --endpoint 127.0.0.1:0", settings),
+        ("serve --listen 127.0.0.1:0 --config model", settings),
+        ("serve --listen 127.0.0.1:0 --tokens model", settings),
+        ("serve --listen 127.0.0.1:0 --tokens /dev/zero", settings),
+        ("serve --listen 127.0.0.1:0 --tls-cert model --tls-key model", settings),
+    ] {
+        Output::of(&mut seedbank(scratch.path(), line)).assert_fails(2, limit);
+    }
+}

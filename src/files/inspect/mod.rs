@@ -18,8 +18,8 @@ use crate::files::{find_states, parent_directory};
 use crate::formats::{Found, METADATA, SavedState};
 
 /// What a folder is searched for. Other files, such as weights in safetensors, are not opened.
-const EXTENSIONS: [&str; 9] =
-    ["bin", "ckpt", "pdstate", "pdstates", "pickle", "pkl", "pt", "pth", "tar"];
+const EXTENSIONS: [&str; 10] =
+    ["bin", "ckpt", "npy", "pdstate", "pdstates", "pickle", "pkl", "pt", "pth", "tar"];
 /// Most such files are about something else, so large ones are left and bad ones not mentioned.
 const TEXT_EXTENSIONS: [&str; 2] = ["json", "txt"];
 const TEXT_BYTES: u64 = 4 << 20;
