@@ -27,6 +27,7 @@ pub use open_sockets::OpenSockets;
 pub use run::Run;
 use server_channel::ServerChannel;
 pub use snapshots::{Restore, Restored};
+pub(crate) use socket::Line;
 
 use crate::base::error::{Error, Result};
 use crate::model::RunInfo;

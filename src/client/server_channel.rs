@@ -7,7 +7,6 @@ use std::io::{
 };
 use std::iter::successors;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::time::timeout;
@@ -17,7 +16,7 @@ use tonic::{Code, ConnectError, Request, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use super::socket;
+use super::socket::Line;
 use crate::base::error::{Error, Result, error};
 use crate::wire::{refusal_in, root_cause};
 
@@ -26,9 +25,7 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub struct ServerChannel {
     pub address: String,
-    /// Reconnects by itself on the next call after a failure.
-    channel: Channel,
-    is_calling: Arc<AtomicBool>,
+    line: Line,
     /// Sent with every call.
     pub metadata: MetadataMap,
 }
@@ -42,15 +39,13 @@ impl ServerChannel {
         metadata: MetadataMap,
     ) -> Arc<Self> {
         let endpoint = endpoint.http2_keep_alive_interval(keepalive).keep_alive_timeout(keepalive);
-        let (timeout, is_calling) = (CONNECT_TIMEOUT.min(keepalive), Arc::<AtomicBool>::default());
-        let channel = socket::connect_lazily(&endpoint, timeout, is_calling.clone());
-        Arc::new(Self { address: address.to_owned(), channel, is_calling, metadata })
+        let line = Line::new(&endpoint, CONNECT_TIMEOUT.min(keepalive));
+        Arc::new(Self { address: address.to_owned(), line, metadata })
     }
 
     /// For one call.
     pub fn channel(&self) -> Channel {
-        self.is_calling.store(true, Relaxed);
-        self.channel.clone()
+        self.line.channel()
     }
 
     pub fn request<T>(&self, message: T) -> Request<T> {

@@ -19,17 +19,35 @@ use tower::service_fn;
 use super::dial::dial;
 use super::open_sockets::ListedSocket;
 
+/// The way to one server. It connects for the first call, and for the next after a failure.
+#[derive(Debug)]
+pub struct Line {
+    channel: Channel,
+    is_calling: Arc<AtomicBool>,
+}
+
 struct Coalescing {
     socket: ListedSocket,
     is_calling: Arc<AtomicBool>,
 }
 
-/// Whoever starts a call sets `is_calling`.
-pub fn connect_lazily(to: &Endpoint, timeout: Duration, is_calling: Arc<AtomicBool>) -> Channel {
-    to.connect_with_connector_lazy(service_fn(move |uri| {
-        let is_calling = is_calling.clone();
-        dial(uri, timeout).map_ok(|socket| TokioIo::new(Coalescing { socket, is_calling }))
-    }))
+impl Line {
+    pub fn new(to: &Endpoint, connect_timeout: Duration) -> Self {
+        let is_calling = Arc::<AtomicBool>::default();
+        let shared = is_calling.clone();
+        let channel = to.connect_with_connector_lazy(service_fn(move |uri| {
+            let is_calling = shared.clone();
+            dial(uri, connect_timeout)
+                .map_ok(|socket| TokioIo::new(Coalescing { socket, is_calling }))
+        }));
+        Self { channel, is_calling }
+    }
+
+    /// For one call.
+    pub fn channel(&self) -> Channel {
+        self.is_calling.store(true, Relaxed);
+        self.channel.clone()
+    }
 }
 
 impl AsyncRead for Coalescing {

@@ -1,4 +1,4 @@
-//! Who a call comes from, and by way of which servers.
+//! What is called, who the call comes from, and by way of which servers.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 
 use super::access::Principal;
 use super::link::Link;
+use super::methods::Method;
 use crate::base::error::{Result, ensure};
 
 const HOPS_HEADER: HeaderName = HeaderName::from_static("seedbank-hops");
@@ -17,6 +18,7 @@ const MOST_HOPS: u8 = 3;
 
 /// Each call that needs a role has an `Arc` of one among its extensions.
 pub struct Origin {
+    pub method: &'static Method,
     pub principal: Arc<Principal>,
     pub link: Arc<Link>,
     /// For the run's owner to check again, if the call is forwarded.

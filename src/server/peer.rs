@@ -16,10 +16,11 @@ use tower::ServiceExt;
 use super::origin::Origin;
 use crate::base::error::{Error, Result, error};
 use crate::base::limits::{CALLS_PER_CONNECTION, CONNECTIONS};
+use crate::client::Line;
 use crate::wire::{self, ReserveStream, pb, refusal_in};
 
 /// Enough to carry a stream for each of our own connections.
-const CHANNELS: usize = CONNECTIONS / CALLS_PER_CONNECTION;
+const LINES: usize = CONNECTIONS / CALLS_PER_CONNECTION;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 /// Callers share a connection here, so one that does not read must not use up its window.
@@ -29,7 +30,7 @@ pub struct Peer {
     lease: i64,
     address: String,
     endpoint: Endpoint,
-    channels: [OnceLock<Channel>; CHANNELS],
+    lines: [OnceLock<Line>; LINES],
     turn: AtomicUsize,
     /// Cancelled when its lease has ended. A paused server would keep its callers waiting.
     pub gone: CancellationToken,
@@ -53,17 +54,16 @@ pub struct Relay(Option<(Arc<Peer>, ReserveStream)>);
 impl Peer {
     pub fn new(lease: i64, address: &str, reach: &Reach, forwarded: Counter) -> Result<Self> {
         let endpoint = (reach.endpoint(address)?)
-            .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(KEEPALIVE)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(STREAM_WINDOW_BYTES * CALLS_PER_CONNECTION as u32);
-        let (channels, turn, gone, failures) = Default::default();
+        let (lines, turn, gone, failures) = Default::default();
         Ok(Self {
             lease,
             address: address.to_owned(),
             endpoint,
-            channels,
+            lines,
             turn,
             gone,
             failures,
@@ -95,8 +95,8 @@ impl Peer {
     }
 
     fn channel(&self) -> Channel {
-        let channel = &self.channels[self.turn.fetch_add(1, Relaxed) % CHANNELS];
-        channel.get_or_init(|| self.endpoint.connect_lazy()).clone()
+        let line = &self.lines[self.turn.fetch_add(1, Relaxed) % LINES];
+        line.get_or_init(|| Line::new(&self.endpoint, CONNECT_TIMEOUT)).channel()
     }
 
     async fn attempt<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T> {

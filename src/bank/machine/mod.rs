@@ -76,7 +76,7 @@ impl<'s> Bank<'s> {
 
     /// Goes on from changes that have not been stored yet.
     pub fn after(mut self, changes: Changes) -> Self {
-        self.txn.changes = changes;
+        self.txn = self.txn.after(changes);
         self
     }
 

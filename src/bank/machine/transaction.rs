@@ -16,7 +16,7 @@ const REWRITE_BYTES: usize = 1 << 20;
 
 pub struct Transaction<'s> {
     stored: &'s dyn Records,
-    pub changes: Changes,
+    changes: Changes,
     /// For each write, what `changes` held for its key before.
     undo: Vec<(Bytes, Option<Option<Bytes>>)>,
     /// The last lookup in each of the tables that most commands read and few write.
@@ -37,6 +37,11 @@ impl<'s> Transaction<'s> {
     pub fn new(stored: &'s dyn Records) -> Self {
         let (changes, undo, last_found, fault) = Default::default();
         Self { stored, changes, undo, last_found, fault, room: u64::MAX, written_bytes: 0 }
+    }
+
+    /// Goes on from changes that have not been stored yet, and that cannot be taken back.
+    pub fn after(self, changes: Changes) -> Self {
+        Self { changes, ..self }
     }
 
     pub fn get<R: Record>(&self, row: &RowKey) -> Result<Option<R>> {

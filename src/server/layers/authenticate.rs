@@ -15,7 +15,7 @@ use crate::server::origin::{Origin, Route};
 
 pub fn authenticate<B>(
     credentials: &credentials::Current,
-    method: &Method,
+    method: &'static Method,
     link: &Arc<Link>,
     request: &mut http::Request<B>,
 ) -> Result<()> {
@@ -28,14 +28,21 @@ pub fn authenticate<B>(
         Some(tokens) => bearer(tokens, authorization.as_ref())?,
         None => without_token(link),
     };
-    let (method, Principal { name, role, .. }) = (method.name, &*principal);
+    let Principal { name, role, .. } = &*principal;
     ensure!(
         *role >= least,
         PermissionDenied,
-        "{method} needs the role {least}, and the token {name:?} has the role {role}"
+        "{} needs the role {least}, and the token {name:?} has the role {role}",
+        method.name
     );
     let (link, route) = (link.clone(), Route::from_headers(request.headers()));
-    request.extensions_mut().insert(Arc::new(Origin { principal, link, authorization, route }));
+    request.extensions_mut().insert(Arc::new(Origin {
+        method,
+        principal,
+        link,
+        authorization,
+        route,
+    }));
     Ok(())
 }
 

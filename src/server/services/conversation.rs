@@ -46,12 +46,11 @@ struct Conversation {
 }
 
 pub fn start(service: &Service, call: Call, messages: Streaming<ReserveStreamRequest>) -> Replies {
-    let (first, next) = oneshot::channel();
+    let (method, (first, next)) = (call.origin.method, oneshot::channel());
     let reader = AbortOnDropHandle::new(tokio::spawn(read(call, messages, first)));
     // In a task of its own, or the token would be polled for every message.
     let ending = tokio::spawn(service.stopping.clone().run_until_cancelled_owned(reader));
     let (ending, metrics) = (AbortOnDropHandle::new(ending), service.metrics.clone());
-    let method = Method::at("/seedbank.v1.GeneratorService/ReserveStream");
     stream::try_unfold(Conversation { next, ending, metrics, method }, Conversation::reply).boxed()
 }
 
