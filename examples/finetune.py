@@ -8,7 +8,6 @@ Kill it at any time and start it again, on any number of workers: it prints the 
 import hashlib
 import random
 import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -62,7 +61,7 @@ def main(output: str) -> None:
         data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
         global_batch_size=12,
     )
-    trainer.train(resume_from_checkpoint=any(Path(output).glob("checkpoint-*")))
+    trainer.train(resume_from_checkpoint=True)
     if trainer.is_world_process_zero():
         weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
         print("weights", hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16])

@@ -35,6 +35,9 @@ mod base;
 #[cfg(feature = "server")]
 mod cli;
 mod client;
+#[cfg(feature = "server")]
+#[allow(missing_docs, reason = "only `internal` exports it")]
+mod evidence;
 mod files;
 pub mod formats;
 pub mod gpu;
@@ -45,6 +48,7 @@ pub mod rng;
 pub mod sample;
 #[cfg(feature = "server")]
 mod server;
+#[allow(missing_docs, reason = "only `internal` exports it")]
 mod wire;
 
 pub use base::error::{Error, ErrorKind, Result};

@@ -13,11 +13,13 @@ from seedbank._reservation import Reservation
 from seedbank._run import Run, join
 from seedbank._state import GeneratorState
 from seedbank._stateful import Stateful
+from seedbank._steps import Slot, Timeline, slots, steps
 from seedbank._streams import Streams
 from seedbank.errors import (
     AccessError,
     AlreadyExistsError,
     CheckpointError,
+    InexactError,
     InvalidArgumentError,
     LimitError,
     MembersMissingError,
@@ -39,6 +41,7 @@ __all__ = [
     "Generator",
     "GeneratorInfo",
     "GeneratorState",
+    "InexactError",
     "InvalidArgumentError",
     "LimitError",
     "MembersMissingError",
@@ -53,13 +56,17 @@ __all__ = [
     "ScopeError",
     "SeedbankError",
     "SeedbankWarning",
+    "Slot",
     "StaleWorkerError",
     "Stateful",
     "Streams",
+    "Timeline",
     "UnavailableError",
     "__version__",
     "cuda",
     "derive",
     "join",
     "sample",
+    "slots",
+    "steps",
 ]

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from seedbank import _native
 from seedbank._base import checked, launcher
+from seedbank._base.exactness import Exactness
 from seedbank._base.fingerprint import fingerprint
 from seedbank._base.warning import warn
 from seedbank._client.checkpoint import OnResize, Restored
 from seedbank._client.connection import Connection
 from seedbank._client.credentials import Credentials, StrPath
-from seedbank._client.embedded import Embedded
+from seedbank._client.embedded import Embedded, disown
 from seedbank._client.generator import Generator, GeneratorId, GeneratorInfo
 from seedbank._client.seat import Seat
 from seedbank._local import devices
@@ -38,6 +40,7 @@ def join(
     node: str | None = None,
     timeout: float = 60,
     audit: bool = True,
+    exact: bool | None = None,
     token: str | None = None,
     ca_cert: StrPath | None = None,
     client_cert: StrPath | None = None,
@@ -55,6 +58,7 @@ def join(
     when this worker is stale. The token and the PEM files default to SEEDBANK_TOKEN (or
     SEEDBANK_TOKEN_FILE), SEEDBANK_CA_CERT, SEEDBANK_CLIENT_CERT and SEEDBANK_CLIENT_KEY. A token
     goes to another host without TLS only with `allow_plaintext` or SEEDBANK_ALLOW_PLAINTEXT=1.
+    `exact` is as for `Streams`.
     """
     global last_joined
     name = os.environ.get("SEEDBANK_RUN", "default") if name is None else name
@@ -67,11 +71,15 @@ def join(
         token, ca_cert, client_cert, client_key, allows_plaintext=bool(allow_plaintext)
     )
     endpoint = os.environ.get("SEEDBANK_ENDPOINT") if endpoint is None else endpoint
+    exactness = Exactness(exact)
     if data_dir is not None and not endpoint:
-        embedded = Embedded(data_dir, *membership)
-        endpoint, credentials = embedded.endpoint, embedded.credentials
-    endpoint = "127.0.0.1:50051" if endpoint is None else endpoint
-    seat = Seat(Connection(endpoint, name, timeout, credentials), membership, node)
+        connection = Embedded(data_dir, *membership).connect(name, timeout)
+    else:
+        endpoint = "127.0.0.1:50051" if endpoint is None else endpoint
+        connection = Connection(endpoint, name, timeout, credentials)
+        if data_dir is not None and membership[0] == 0:
+            disown(data_dir, name)
+    seat = Seat(connection, membership, node)
     seat.checkpoints.is_membership_assumed = members is None
     try:
         seat.connection.server.connect()
@@ -81,7 +89,7 @@ def join(
             "`seedbank serve` and name it in SEEDBANK_ENDPOINT"
         ) from None
     seat.join(seed, fresh, timeout)
-    last_joined = Run(seat, audit)
+    last_joined = Run(seat, audit, exactness)
     return last_joined
 
 
@@ -96,8 +104,9 @@ class Run(Streams):
     It can be used from several threads, after a fork, and in a process that it is pickled to.
     """
 
-    def __init__(self, seat: Seat, audit: bool) -> None:
+    def __init__(self, seat: Seat, audit: bool, exactness: Exactness) -> None:
         super().__init__(0)
+        self._exactness = exactness
         self.name = seat.connection.name
         self.member, self.members = seat.membership
         self.node = seat.node
@@ -112,7 +121,8 @@ class Run(Streams):
     def __enter__(self) -> Run:  # noqa: PYI034, since Python 3.10 has no Self
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._stop_watching(is_orderly=kind is None)
         self.close()
 
     @property
@@ -172,11 +182,13 @@ class Run(Streams):
         the number of members has changed, "derive" gives the states new streams instead, and
         "keep_shared" does so only for those that the members did not all hold alike.
         """
-        return self._seat.checkpoints.restore(checkpoint, on_resize, timeout)
+        restored = self._seat.checkpoints.restore(checkpoint, on_resize, timeout)
+        self._seat.checkpoints.warn_if_parted(only_if_drawn=False)
+        return restored
 
     def record(self, *path: str | int, value: Any) -> None:
         """Adds a fingerprint of `value`, such as the loss, for `seedbank diff` to compare."""
-        self._server.check()
+        self._connection.check()
         self._connection.record(_native.Path(path), "value", fingerprint(value), time.time_ns(), "")
 
     def watch(self, model: Any, optimizer: Any, *, every: int = 1) -> None:
@@ -184,6 +196,7 @@ class Run(Streams):
 
         Every rank calls it, with a torch model. The steps are those of this run's loader, or else
         the first integers of its scopes. `every` thins them. It lasts until `close` or another call.
+        A resume is compared with those records, and with the checkpoint if it restores one.
         """
         from seedbank.torch._watch.loop_watch import LoopWatch
 
@@ -193,8 +206,7 @@ class Run(Streams):
                 "several models, give it an nn.ModuleDict of them and any one of their optimizers"
             )
         self._stop_watching()
-        membership = self.member, self.members
-        self._watch = LoopWatch(self._connection, model, optimizer, membership, every)
+        self._watch = LoopWatch(self._seat, self._exactness, model, optimizer, every)
 
     def flush(self) -> None:
         """Waits until the server has every audit record so far."""
@@ -272,7 +284,10 @@ class Run(Streams):
     def _server(self) -> _native.Run:
         return self._connection.server
 
-    def _stop_watching(self) -> None:
+    def _stop_watching(self, *, is_orderly: bool = True) -> None:
         if self._watch:
-            self._watch.close()
+            # `close` is often called from a `finally`.
+            self._watch.finish(
+                is_orderly=is_orderly and not isinstance(sys.exc_info()[1], Exception)
+            )
         self._watch = None

@@ -40,8 +40,8 @@ class Stateful:
         """Restores the run."""
         try:
             checkpoint = json.loads(state_dict["checkpoint"])
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, RecursionError):
             raise CheckpointError(
                 f"expected what Stateful.state_dict returned, not {state_dict!r:.80}"
             ) from None
-        self._run.restore(checkpoint, on_resize=self._on_resize, timeout=self._timeout)
+        seat_of(self._run).checkpoints.restore(checkpoint, self._on_resize, self._timeout)

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from seedbank._base import checked, launcher
+from seedbank._base.exactness import Exactness
 from seedbank._base.order import Order
 from seedbank._base.shared import SharedNumber
 from seedbank._base.warning import warn
@@ -25,9 +26,14 @@ _stale_stream = StaleStream()
 
 
 class Streams:
-    """Scopes, orders, datasets and loaders. They draw as those of a run with this root seed do."""
+    """Scopes, orders, datasets and loaders. They draw as those of a run with this root seed do.
 
-    def __init__(self, seed: int) -> None:
+    With `exact=False`, what cannot be exact gets a warning in place of an `InexactError`. The default
+    is SEEDBANK_EXACT, or else True.
+    """
+
+    def __init__(self, seed: int, *, exact: bool | None = None) -> None:
+        self._exactness = Exactness(exact)
         self._root_seed = SharedNumber(checked.seed(seed))
         self._auditor: Auditor | None = None
         self._watch: LoopWatch | None = None
@@ -85,14 +91,14 @@ class Streams:
     ) -> Dataset[T_co]:
         """Keys each sample's draws by epoch and index. Give each dataset of a run its own name.
 
-        It warns when samples get the same draws again, unless `repeats` says that this is meant.
+        It stops when samples get the same draws again, unless `repeats` says that this is meant.
         `reseed` is as for `loader`, which is the better choice for training with torch.
         """
         other = self._datasets.get(name)
         if other is not None and other.dataset is not dataset:
             warn(f"two datasets are named {name!r}, so they get the same draws; give a name=")
         keyed = self._datasets[name] = Dataset(
-            dataset, name, self._root_seed, repeats=repeats, reseed=reseed
+            dataset, name, self._root_seed, self._exactness, repeats=repeats, reseed=reseed
         )
         return keyed
 
@@ -140,7 +146,8 @@ class Streams:
             reseed=reseed,
             name=name,
         )
-        return Loader(Reader(source, self._root_seed, layout, workers), self.scope, self._recorder)
+        reader = Reader(source, self._root_seed, layout, workers, self._exactness)
+        return Loader(reader, self.scope, self._recorder)
 
     def _recorder(self) -> LoopWatch | None:
         """A loader asks for it at each step, since `Run.watch` may be called at any time."""

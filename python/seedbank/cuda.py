@@ -84,7 +84,7 @@ def _joined() -> _run.Run:
 
 
 def _server() -> _native.Run:
-    return _run.seat_of(_joined()).connection.server
+    return _run.seat_of(_joined()).connection.generators
 
 
 def _generator(device: Any) -> Generator:

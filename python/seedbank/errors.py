@@ -5,6 +5,9 @@ A call that the server refuses changes nothing there. Two kinds of error can fol
 server's part is done, such as an `OverdrawnError` or a restored state that a library will not take.
 """
 
+OUTAGES: dict[str, str] = {}
+"""By address, why a server that this process hosts is down. A caller sees only that it is."""
+
 
 class SeedbankError(Exception):
     """The base of them all."""
@@ -48,6 +51,10 @@ class UnavailableError(SeedbankError, ConnectionError):
 
     reason = "UNAVAILABLE"
 
+    def __init__(self, message: str = "") -> None:
+        known = (it for place, it in OUTAGES.items() if place in message and it not in message)
+        super().__init__("; ".join([message, *known]))
+
 
 class AccessError(SeedbankError, PermissionError):
     """The token is missing or unknown, or does not allow the call or the run."""
@@ -79,8 +86,18 @@ class ScopeError(SeedbankError, RuntimeError):
     reason = "SCOPE"
 
 
+class InexactError(SeedbankError):
+    """The job would not give the same results after a crash or on other ranks, or has not."""
+
+    reason = "INEXACT"
+
+
+class InexactResumeError(InexactError, CheckpointError):
+    """The job does not go on as it would have without the crash."""
+
+
 class SeedbankWarning(UserWarning):
-    """Draws may not be what they should. Make it an error with `warnings.simplefilter`."""
+    """Something is lost, or is not exact with your consent. `warnings.simplefilter` can refuse it."""
 
 
 _KINDS: list[type[SeedbankError]] = [*SeedbankError.__subclasses__(), MembersMissingError]

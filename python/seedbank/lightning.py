@@ -24,7 +24,8 @@ class TrainerMixin(Mixin):
     A step has as many slots as ranks times `accumulate_grad_batches`, unless `global_batch_size`
     gives its samples. `fixed_sum=False` leaves the gradient sum to DDP. `reseed` is as for
     `Streams.loader`. `watch_every` thins the steps that are recorded for `seedbank diff`, and 0
-    records none.
+    records none. With `exact=False`, what cannot be exact gets a warning in place of an
+    `InexactError`.
     """
 
     _pl, _Callback = _pl, _Hooks

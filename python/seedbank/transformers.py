@@ -5,12 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from seedbank._base import world
 from seedbank._run import Run
-from seedbank._trainers.huggingface import checkpoints
+from seedbank._trainers.huggingface import checkpoints, rehearsing
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.training import Training
 from seedbank._trainers.job import Options
 from seedbank._trainers.overriding import require_mixin_first
+from seedbank._trainers.rehearsal import Rehearsal, rehearsed
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -21,10 +23,11 @@ class TrainerMixin:
     A step has as many slots as ranks times accumulation steps, unless `global_batch_size` gives its
     samples. `fixed_sum=False` leaves the gradient sum to DDP. `reseed` is as for `Streams.loader`.
     `watch_every` thins the steps that are recorded for `seedbank diff`, and 0 records none.
+    With `exact=False`, what cannot be exact gets a warning in place of an `InexactError`.
     """
 
     seedbank_run: Run | None = None
-    """During `train`, from `on_train_begin` on, unless there is no server."""
+    """During `train`, from `on_train_begin` on."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -37,25 +40,39 @@ class TrainerMixin:
         fixed_sum: bool = True,
         reseed: Any = (),
         watch_every: int = 1,
+        exact: bool | None = None,
         **keywords: Any,
     ) -> None:
-        self._seedbank_options = Options(global_batch_size, fixed_sum, reseed, watch_every)
+        self._seedbank_options = Options(global_batch_size, fixed_sum, reseed, watch_every, exact)
         self._seedbank_rounds: dict[int, int] = {}
+        rehearsing.redirect([*arguments, *keywords.values()])
         super().__init__(*arguments, **keywords)
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **keywords: Any
     ) -> Any:
-        """As the stock method. `True` resumes from the last checkpoint that was saved whole."""
+        """As the stock method. `True` resumes from this job's last whole checkpoint, if it has one."""
         trainer: Any = self
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = checkpoints.last_whole(Path(trainer.args.output_dir))
+        args, checkpoint = trainer.args, resume_from_checkpoint
+        if args.should_save:
+            checkpoints.recover(Path(args.output_dir))
+        world.gather(None)
+        if rehearsal := Rehearsal.current():
+            checkpoint = rehearsing.prepare(trainer, rehearsal)
+        elif checkpoint is True:
+            checkpoint = checkpoints.last_whole(
+                Path(args.output_dir), speaks=args.process_index == 0
+            )
         # With `model_init` the stock class seeds anew, and trains another model.
         rounds = {} if trainer.model_init else self._seedbank_rounds
-        options, checkpoint = self._seedbank_options, resume_from_checkpoint or None
-        with Training(trainer, options, rounds, checkpoint, trial).hooked():
-            stock = super().train  # type: ignore[misc]
-            return stock(resume_from_checkpoint, trial, *more, **keywords)
+        with (
+            rehearsed(rehearsal),
+            Training(trainer, self._seedbank_options, rounds, checkpoint or None, trial).hooked(),
+        ):
+            result = super().train(checkpoint, trial, *more, **keywords)  # type: ignore[misc]
+        if rehearsal:
+            raise SystemExit
+        return result
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

@@ -12,6 +12,7 @@ mod inherited_sockets;
 mod order;
 mod portable;
 mod process;
+mod records;
 mod run;
 mod sample;
 mod state;
@@ -28,7 +29,13 @@ fn cli(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 /// Sixteen hexadecimal digits, in a tenth of the time that any hash in Python's library takes.
 #[pyfunction]
 fn digest(data: &[u8]) -> String {
-    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(data))
+    format!("{:016x}", hash(data))
+}
+
+/// The number that `digest` spells.
+#[pyfunction]
+fn hash(data: &[u8]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(data)
 }
 
 /// Where other hosts may reach this one.
@@ -58,13 +65,17 @@ mod _native {
     #[pymodule_export]
     use super::portable::PortableFill;
     #[pymodule_export]
+    use super::records::{
+        StepRecord, TensorsKind, damage_in, histories_in, leave_note, read_steps, remove_note,
+    };
+    #[pymodule_export]
     use super::run::Run;
     #[pymodule_export]
     use super::sample::{fill, gaussian, launch_increment, randint, random_state};
     #[pymodule_export]
     use super::state::{export_state, parse_state};
     #[pymodule_export]
-    use super::{cli, digest, own_addresses};
+    use super::{cli, digest, hash, own_addresses};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -75,8 +75,20 @@ pub const AUDIT_RECORDS: u64 = 1_000_000;
 pub const AUDIT_STEPS: u64 = 10_000_000;
 /// Streams that the digest of a step tells apart.
 pub const AUDIT_STREAMS: usize = 32;
-/// Records that a client holds while the server is away.
+/// Records and parts of steps that a client holds while the server is away.
 pub const AUDIT_BUFFER: usize = 1 << 16;
+pub const AUDIT_BUFFER_BYTES: usize = 256 << 20;
+/// Of the training steps that a history keeps whole, as a store allocates them.
+pub const HISTORY_BYTES: u64 = 96 << 20;
+/// What up to 16 members record of one step.
+pub const STEP_PIECE_BYTES: usize = 16 << 20;
+pub const STEP_STREAMS: usize = 256;
+/// The latest ones that were set aside. The longest is kept too.
+pub const EARLIER_HISTORIES: usize = 3;
+/// Fresh starts whose checkpoints stay on the server.
+pub const EARLIER_CHECKPOINT_SETS: usize = 2;
+pub const ATTEMPTS_PER_HISTORY: usize = 1000;
+pub const SETTINGS_BYTES: usize = 32 << 10;
 
 pub const CONNECTIONS: usize = 1 << 16;
 /// Calls and streams in progress.

@@ -12,6 +12,7 @@ mod node;
 mod number;
 mod open_files;
 mod output;
+mod rehearsal;
 mod remote;
 mod reserve;
 mod run;
@@ -22,6 +23,7 @@ mod signals;
 mod snapshot;
 mod state;
 mod state_file;
+mod steps;
 mod target;
 mod top;
 mod verify;
@@ -91,6 +93,14 @@ enum Command {
     /// Find where two runs first differ, and why
     #[command(after_help = diff::EXIT_CODES)]
     Diff(diff::Args),
+    /// Show a job's loss step by step, or the samples of one step
+    Steps(steps::Args),
+    /// Tell whether a training command resumes exactly, by running a few of its steps twice
+    #[command(after_help = diff::EXIT_CODES)]
+    Check(rehearsal::CheckArgs),
+    /// Run a job's steps again from its nearest checkpoint, and compare them with its records
+    #[command(after_help = diff::EXIT_CODES)]
+    Replay(rehearsal::ReplayArgs),
     /// Succeed if a server is serving. This needs no token
     Health,
     /// Watch runs and generators, with their offsets and rates
@@ -181,6 +191,9 @@ async fn dispatch(command: Command, remote: &mut Remote, format: Format) -> Resu
         Command::Node(command) => node::execute(command, remote).await,
         Command::Snapshot(command) => snapshot::execute(command, remote).await,
         Command::Diff(args) => Ok(diff::execute(args, remote).await),
+        Command::Steps(args) => steps::execute(args, remote).await,
+        Command::Check(args) => Ok(diff::or_failure(rehearsal::check(args).await)),
+        Command::Replay(args) => Ok(diff::or_failure(rehearsal::replay(args, remote).await)),
         Command::Health => health::execute(remote).await,
         Command::Top(args) => top::execute(args, remote, format).await,
         Command::Bench(args) => bench::execute(args, remote).await,

@@ -41,6 +41,12 @@ pub fn small(text: &str) -> Result<u32, String> {
     unsigned(text)?.try_into().map_err(|_| "the most is 2^32 - 1".to_owned())
 }
 
+/// A history's id.
+pub fn history(text: &str) -> Result<u64, String> {
+    u64::from_str_radix(text.trim(), 16)
+        .map_err(|_| "expected the 16 digits that `seedbank steps` shows".to_owned())
+}
+
 pub fn dtype(names: &'static [&'static str]) -> impl TypedValueParser<Value = Dtype> {
     PossibleValuesParser::new(names).try_map(|name| name.parse())
 }

@@ -25,7 +25,7 @@ pub struct Report {
     /// An object whose fields are values or lists of flat objects. Tables are drawn from it, so
     /// that both formats always say the same.
     fields: Option<Value>,
-    /// What is printed if there are no fields.
+    /// What is printed if there are no fields, and in place of their tables.
     raw: Vec<u8>,
     exit_code: u8,
     on_stderr: bool,
@@ -61,6 +61,11 @@ impl Report {
         self.with_json_only(name, sentence.into())
     }
 
+    /// For people, in place of the tables that the fields would give.
+    pub fn shown_as(self, text: String) -> Self {
+        Self { raw: text.into(), ..self }
+    }
+
     pub fn with_exit_code(self, exit_code: u8) -> Self {
         Self { exit_code, ..self }
     }
@@ -81,6 +86,7 @@ impl Report {
             (Some(fields), Format::Json) => {
                 format!("{:#}\n", joined(fields, self.json_only.into())).into()
             }
+            (Some(_), Format::Table) if !self.raw.is_empty() => self.raw,
             (Some(fields), Format::Table) => {
                 let gap = if self.conclusion.is_empty() { "" } else { "\n" };
                 [&tables(&fields), gap, &self.conclusion].concat().into()

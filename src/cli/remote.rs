@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::number;
 use crate::base::error::{Result, ensure};
 use crate::client::{Client, ClientBuilder, Run};
+use crate::evidence::Side;
 use crate::model::names::check_name;
 use crate::wire::DEFAULT_ADDRESS;
 
@@ -99,6 +100,14 @@ impl Remote {
         let builder = ca_cert.iter().fold(builder, ClientBuilder::ca_cert);
         let builder = client_cert.iter().fold(builder, ClientBuilder::client_cert);
         client_key.iter().fold(builder, ClientBuilder::client_key)
+    }
+
+    /// `found` is what [`Side::in_folder`] has made of the name.
+    pub async fn side(&self, name: &str, found: Option<Side>) -> Result<Side> {
+        match found {
+            Some(side) => Ok(side),
+            None => Side::on_server(name, self.client()).await,
+        }
     }
 
     /// Refuses an empty name, so that an unset shell variable cannot select the default run.

@@ -9,6 +9,7 @@ use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use super::output::Report;
 use super::{exit_code, open_files, signals};
+use crate::bank::store::with_remedy;
 use crate::base::error::Result;
 use crate::server;
 
@@ -49,7 +50,8 @@ pub async fn execute(args: Args) -> Result<Report> {
     signals::survive_file_size_limit()?;
     open_files::raise_limit();
     let nothing = Report::raw(Vec::new());
-    match (server::serve(&args.settings, stop, reloads).await, args.log_format) {
+    match (server::serve(&args.settings, stop, reloads).await.map_err(with_remedy), args.log_format)
+    {
         // The last line of a JSON log is the one that a collector must not drop.
         (Err(cause), LogFormat::Json) => {
             tracing::error!(reason = cause.kind().reason(), "{cause}");

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::output::Report;
 use crate::bank::machine::{Bank, Verified};
-use crate::bank::store::{EmbeddedStore, Store};
+use crate::bank::store::{EmbeddedStore, Store, with_remedy};
 use crate::base::entropy;
 use crate::base::error::{Result, error};
 
@@ -23,7 +23,8 @@ pub struct Args {
 
 pub fn execute(Args { directory, data_dir }: Args) -> Result<Report> {
     let directory = data_dir.unwrap_or(directory);
-    let (store, mut entropy) = (EmbeddedStore::open_read_only(&directory)?, entropy::next_u64);
+    let (store, mut entropy) =
+        (EmbeddedStore::open_read_only(&directory).map_err(with_remedy)?, entropy::next_u64);
     let runs = Bank::new(store.records(), SystemTime::now(), &mut entropy)
         .verify()
         .map_err(|cause| error!(Storage, "{} is damaged: {cause}", directory.display()))?;

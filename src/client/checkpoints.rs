@@ -118,7 +118,7 @@ impl Resume {
     }
 
     /// From nothing, with this root seed or a random one. Stored snapshots are set aside as
-    /// `before-restore-N/LABEL`, and the audit's records are deleted.
+    /// `before-restore-N/LABEL`, and the audit's history is set aside.
     pub fn fresh(root_seed: Option<u64>) -> Self {
         Self::new(resume_request::Checkpoint::Fresh(pb::FreshStart { root_seed }))
     }

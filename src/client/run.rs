@@ -10,7 +10,7 @@ use super::merger::Merger;
 use super::{Generator, all_pages};
 use crate::base::error::Result;
 use crate::model::{Device, GeneratorId, GeneratorInfo, Reservation, Reserve, RunInfo};
-use crate::wire::{pb, required};
+use crate::wire::{Request, pb, required};
 
 /// A handle on one run, from [`Client::run`](crate::Client::run).
 ///
@@ -126,17 +126,8 @@ impl Run {
         self.caller.session(self.caller.connection.deadline()).await.map(drop)
     }
 
-    pub(crate) async fn list_audit(
-        &self,
-        request: pb::ListAuditRequest,
-    ) -> Result<pb::ListAuditResponse> {
-        self.caller.call(request).await
-    }
-
-    pub(crate) async fn list_audit_steps(
-        &self,
-        request: pb::ListAuditStepsRequest,
-    ) -> Result<pb::ListAuditStepsResponse> {
+    /// For the calls that have no method of their own.
+    pub(crate) async fn call<Q: Request>(&self, request: Q) -> Result<Q::Reply> {
         self.caller.call(request).await
     }
 

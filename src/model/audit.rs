@@ -2,13 +2,32 @@
 
 use std::time::SystemTime;
 
+use itertools::Itertools;
+
 use super::ScopePath;
 use super::names::{check_name, check_text};
 use crate::base::error::{Result, ensure};
 use crate::base::limits::AUDIT_DETAIL_BYTES;
 
-/// The source of the record that a job makes when it starts. Its detail is a JSON object of texts.
-pub(crate) const ENVIRONMENT: &str = "watch/environment";
+/// What the records that seedbank makes are of. Stored digests depend on these spellings.
+pub(crate) mod source {
+    pub const SCOPE: &str = "scope";
+    pub const DATA: &str = "watch/data";
+    pub const LOSS: &str = "watch/loss";
+    pub const GRADIENT: &str = "watch/gradient";
+    pub const WEIGHT: &str = "watch/weight";
+    pub const START_STATE: &str = "state/start";
+    pub const CHECKPOINT_STATE: &str = "state/checkpoint";
+    pub const END_STATE: &str = "state/end";
+    pub const TRACED_DRAWS: &str = "trace/draws";
+    pub const TRACED_OUTPUT: &str = "trace/output";
+    pub const TRACED_BACKWARD: &str = "trace/backward";
+    /// A job's settings as a JSON object in the detail, in records that have no attempts.
+    pub const ENVIRONMENT: &str = "watch/environment";
+}
+
+const NO_DRAWS: &str = "no draws";
+pub(crate) const NO_UPDATE: &str = "no update";
 
 /// One entry of a run's audit.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +52,20 @@ impl AuditRecord {
         Self::from_parts(path, source.into(), vec![fingerprint.into()])
     }
 
+    /// Where a scope left the generators that drew in it, each with its library's name.
+    pub fn of_scope<'a>(path: ScopePath, ends: impl IntoIterator<Item = (&'a str, u64)>) -> Self {
+        let drawn =
+            ends.into_iter().map(|(library, end)| format!("{library}={end:016x}")).join(" ");
+        let fingerprints = vec![if drawn.is_empty() { NO_DRAWS.to_owned() } else { drawn }];
+        Self {
+            path,
+            source: source::SCOPE.to_owned(),
+            fingerprints,
+            made_at_ns: 0,
+            detail: String::new(),
+        }
+    }
+
     /// Says when it was made, which orders the records of a step. Otherwise that is when it is given
     /// to an [`Auditor`](crate::client::Auditor).
     #[must_use]
@@ -50,7 +83,7 @@ impl AuditRecord {
 
     /// Whether it only says that nothing happened, which is no evidence that two runs agree.
     pub(crate) fn is_blank(&self) -> bool {
-        self.fingerprints == ["no draws"] || self.fingerprints == ["no update"]
+        self.fingerprints == [NO_DRAWS] || self.fingerprints == [NO_UPDATE]
     }
 
     pub(crate) fn from_parts(

@@ -12,7 +12,7 @@ pub(crate) mod snapshot;
 mod state;
 
 pub use audit::AuditRecord;
-pub(crate) use audit::ENVIRONMENT;
+pub(crate) use audit::{NO_UPDATE, source};
 pub use device::{Device, DeviceSet};
 pub(crate) use device::{check_device_counts, device_type};
 pub use generator::GeneratorId;

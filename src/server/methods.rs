@@ -82,9 +82,13 @@ const SERVICES: &[(&str, &[Method])] = &[
     (
         "seedbank.v1.AuditService",
         &[
-            on_run(Worker, "RecordAudit"),
+            on_run(Worker, "RecordAudit").up_to(LARGE_MESSAGE_BYTES),
             on_run(Reader, "ListAudit"),
             on_run(Reader, "ListAuditSteps"),
+            on_run(Reader, "ListSteps"),
+            on_run(Reader, "GetTensorNames"),
+            on_run(Reader, "GetHistory"),
+            on_run(Worker, "OpenHistory"),
         ],
     ),
     ("seedbank.v1.DerivationService", &[on_run(Reader, "Derive").on_no_run()]),

@@ -36,7 +36,7 @@ use link::Capacity;
 use listener::{Grpc, Port, resolve};
 use metrics::Metrics;
 use sd_notify::NotifyState;
-pub use services::audit::{list_audit, list_audit_steps};
+pub use services::audit;
 pub use settings::Settings;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;

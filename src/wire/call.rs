@@ -160,6 +160,10 @@ calls! {
     RecordAuditRequest -> RecordAuditResponse;
     ListAuditRequest -> ListAuditResponse;
     ListAuditStepsRequest -> ListAuditStepsResponse;
+    ListStepsRequest -> ListStepsResponse;
+    GetTensorNamesRequest -> GetTensorNamesResponse;
+    GetHistoryRequest -> GetHistoryResponse;
+    OpenHistoryRequest -> OpenHistoryResponse;
 }
 
 calls! {

@@ -9,6 +9,7 @@ mod jobs;
 mod pieces;
 mod reserve_stream;
 mod status;
+pub mod steps;
 pub mod tls;
 
 pub use call::{Reply, Request};

@@ -1,18 +1,21 @@
 """Running a function as each rank of a gloo job. The ranks are forks, which start at once."""
 
-import hashlib
+import logging.handlers
 import os
 import socket
 import traceback
 import warnings
 from datetime import timedelta
 
+import pytest
 import torch
 import torch._dynamo  # Every rank's optimizer would otherwise take seconds to import it.
 import torch.distributed as dist
+from fates import die, digest  # noqa: F401
 from harness import PATIENCE, in_child
 
 import seedbank
+from seedbank._base import world
 
 
 def free_port():
@@ -65,9 +68,35 @@ def agreed(count, work):
     return outcomes[0]
 
 
-def digest(tensors):
-    data = (it.detach().contiguous().view(-1).view(torch.uint8).numpy() for it in tensors)
-    return hashlib.sha256(b"".join(it.tobytes() for it in data)).hexdigest()[:16]
+def killed(count, work):
+    """`work` must call `die`."""
+    with pytest.raises(EOFError):
+        on_ranks(count, work)
+
+
+def refusal(count, work):
+    """What all ranks are stopped with."""
+    outcomes, warned = on_ranks(count, work)
+    assert all(isinstance(it, seedbank.InexactError) for it in outcomes) and not warned, outcomes
+    return str(outcomes[0])
+
+
+def assert_refused_unless_accepted(count, work, cause):
+    assert cause in refusal(count, work)
+    outcomes, warned = on_ranks(count, lambda: os.environ.update(SEEDBANK_EXACT="0") or work())
+    assert outcomes == outcomes[:1] * count and isinstance(outcomes[0], str), outcomes
+    assert_one(warned, cause)
+
+
+def with_log(work):
+    """Makes `work` also return the lines that rank 0 has logged."""
+
+    def logging_work():
+        handler = logging.handlers.BufferingHandler(1000)
+        logging.getLogger("seedbank").addHandler(handler)
+        return work(), world.broadcast([it.getMessage() for it in handler.buffer])
+
+    return logging_work
 
 
 def assert_one(messages, *parts):

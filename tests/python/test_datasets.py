@@ -30,8 +30,10 @@ class Noisy:
         return {"x": index + torch.rand(1)}
 
 
-def keyed(dataset=None, **options):
-    return seedbank.Streams(1).dataset(Noisy() if dataset is None else dataset, **options)
+def keyed(dataset=None, exact=None, **options):
+    return seedbank.Streams(1, exact=exact).dataset(
+        Noisy() if dataset is None else dataset, **options
+    )
 
 
 def values(loader):
@@ -43,8 +45,11 @@ def values(loader):
     [{}, {"batch_size": None}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}],
     ids=str,
 )
-def test_an_epoch_that_nobody_advances_is_noticed_once(options):
-    loader = data.DataLoader(keyed(), **options)
+def test_an_epoch_that_nobody_advances_is_refused_or_noticed_once(options):
+    values(loader := data.DataLoader(keyed(), **options))
+    with pytest.raises(seedbank.InexactError, match="set_epoch was not called"):
+        values(loader)
+    loader = data.DataLoader(keyed(exact=False), **options)
     first = values(loader)
     with pytest.raises(seedbank.SeedbankWarning, match="set_epoch was not called"):
         values(loader)
@@ -56,14 +61,14 @@ def test_it_is_noticed_in_a_dataset_too_large_to_remember(monkeypatch):
     dataset = keyed(Noisy(10**9))
     loader = data.DataLoader(dataset, 100, sampler=range(0, 10**9, 900_001))
     list(loader)
-    with pytest.raises(seedbank.SeedbankWarning, match="set_epoch was not called"):
+    with pytest.raises(seedbank.InexactError, match="set_epoch was not called"):
         next(iter(loader))
 
 
 def test_an_index_that_comes_again_is_noticed():
     dataset = keyed()
     dataset.set_epoch(0)
-    with pytest.raises(seedbank.SeedbankWarning, match="sampler repeats indices"):
+    with pytest.raises(seedbank.InexactError, match="sampler repeats indices"):
         values(data.DataLoader(dataset, sampler=data.WeightedRandomSampler([20] + [1] * 7, 40)))
 
 
@@ -98,7 +103,7 @@ def test_the_stock_hugging_face_trainer_is_caught_on_two_ranks_and_on_a_resume(t
     assert_one(
         on_ranks(1, lambda: train(f"{tmp_path}/checkpoint-6"))[1], "before it was told of epoch 2"
     )
-    assert "set_epoch was not called" in on_ranks(2, train)[1][0]
+    assert "set_epoch was not called" in str(on_ranks(2, train)[0][0])
 
 
 def test_lightnings_prefetch_before_the_epoch_is_set_is_caught(tmp_path):
@@ -196,7 +201,7 @@ def test_a_private_pipeline_is_reseeded_for_each_sample():
         loader = data.DataLoader(dataset, **options)
         return [it for epoch in range(2) for it in dataset.set_epoch(epoch) or values(loader)]
 
-    with pytest.raises(seedbank.SeedbankWarning, match="reseed="):
+    with pytest.raises(seedbank.InexactError, match="reseed="):
         values(data.DataLoader(keyed(Crops()), num_workers=2))
     alone = epochs()
     assert len(set(alone)) == 16 and epochs(num_workers=2) == alone

@@ -19,9 +19,9 @@ ORDER = seedbank.Streams(7).order(39, "train", 1)
 SAMPLE = ORDER[12 + 7]
 
 
-def train(folder, plant=None, ranks=1, trace="", checkpoint=None, **arguments):
+def train(folder, plant=None, ranks=1, trace="", checkpoint=None, branch="", **arguments):
     def work():
-        os.environ["SEEDBANK_TRACE"] = trace
+        os.environ.update(SEEDBANK_TRACE=trace, SEEDBANK_BRANCH=branch)
         trainer = make(folder, 6 // ranks, **{"num_train_epochs": 2} | arguments)
         if plant:
             plant(trainer, lambda: trainer.state.global_step == STEP)
@@ -173,11 +173,14 @@ def test_a_trace_names_the_module(cli, healthy, traced, tmp_path, fault, module)
 def test_healthy_runs_are_equal_on_any_ranks_and_across_a_resume(cli, healthy, tmp_path):
     train(tmp_path, private_noise, ranks=2)
     # What the faulty history recorded after this checkpoint must not count.
-    options = {"activation_checkpointing": True, "dataloader_num_workers": 1}
+    options = {"activation_checkpointing": True, "dataloader_num_workers": 1, "branch": "1"}
     assert train(tmp_path, None, 3, "4, 7", tmp_path / "checkpoint-3", **options) == healthy[1]
     report = diff(cli, healthy[0], tmp_path, 0, "--all")
-    assert report["summary"] == "Equal: data, draws, losses, gradients and weights in 8 steps."
-    assert {it["compared_steps"] for it in report["streams"]} == {"8"}
+    assert report["summary"] == (
+        "Equal: data, draws, losses, gradients and weights in 8 steps. The model's whole state and "
+        "the optimizer's are equal at the start, at 3 checkpoints and at the end."
+    )
+    assert {it["compared_steps"] for it in report["streams"] if it["cause"] != "state"} == {"8"}
 
 
 def test_thinned_records_find_the_fault_at_the_next_recorded_step(cli, tmp_path):
@@ -186,7 +189,7 @@ def test_thinned_records_find_the_fault_at_the_next_recorded_step(cli, tmp_path)
     report = diff(cli, "a", "b", flags="--all")
     assert_names(report, cause="forward", step=6)
     assert "earlier, in a step that was not recorded" in report["summary"]
-    assert {it["compared_steps"] for it in report["streams"]} == {"3"}
+    assert {it["compared_steps"] for it in report["streams"] if it["cause"] != "state"} == {"3"}
 
 
 def test_lightning_is_recorded_too_and_found_in_its_log_folder(cli, tmp_path):
@@ -204,5 +207,5 @@ def test_lightning_is_recorded_too_and_found_in_its_log_folder(cli, tmp_path):
 
     fit("one", 1, mixing_job.Model), fit("three", 3, mixing_job.Model), fit("faulty", 2, Faulty)
     summary = diff(cli, "one", "three", 0)["summary"]
-    assert summary == "Equal: data, draws, losses, gradients and weights in 12 steps."
+    assert summary.startswith("Equal: data, draws, losses, gradients and weights in 12 steps.")
     assert_names(diff(cli, "one", "faulty"), cause="gradients", parameter="net.0.weight")

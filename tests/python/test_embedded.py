@@ -20,7 +20,7 @@ def servers_in(folder):
 
     def is_server(process):
         try:
-            return (process / "cwd").readlink() == folder / "_seedbank"
+            return f"--data-dir={folder}/_seedbank\0".encode() in (process / "cmdline").read_bytes()
         except OSError:
             return False
 

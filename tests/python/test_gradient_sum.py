@@ -143,8 +143,8 @@ def test_misuse_is_reported():
     step = next(iter(STREAMS.loader(torch.ones(9, 1), slots=3)))
     with pytest.warns(seedbank.SeedbankWarning, match="do not make a list"):
         list(GradientSum(model).over(step))
-    with pytest.warns(seedbank.SeedbankWarning, match="SyncBatchNorm"):
-        GradientSum(nn.SyncBatchNorm(1))
+    with pytest.raises(seedbank.InexactError, match="SyncBatchNorm"):
+        next(GradientSum(nn.SyncBatchNorm(1)).over(step))
     with pytest.raises(seedbank.InvalidArgumentError, match="DataParallel"):
         GradientSum(nn.DataParallel(model))
     with pytest.raises(ZeroDivisionError):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 from harness import ROOT, eventually
-from ranks import digest, free_port
+from ranks import agreed, digest, free_port
+from regression_job import train
 from test_embedded import servers_in
 
 HERE = Path(__file__).parent
@@ -84,3 +85,51 @@ def test_the_sharded_example_under_torchrun(tmp_path):
     assert not torchrun(2, job, tmp_path / "broken", "--crash-after", 17)
     resumed = torchrun(3, job, tmp_path / "broken")
     assert "resumed at step 15" in resumed and weights in resumed
+
+
+def test_an_elastic_job_whose_nodes_come_and_go_ends_as_one_unbroken_worker(tmp_path):
+    """It has no global batch. Node 0 holds the rendezvous, so that one stays."""
+    options = {"ours": {}, "gradient_accumulation_steps": 3, "max_steps": 60, "save_steps": 5}
+    folder, log, port = tmp_path / "elastic", tmp_path / "log", free_port()
+
+    def node(is_host=False):
+        timing = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
+        flags = ["--nnodes=1:3", "--max-restarts=20", "--rdzv-backend=c10d", "--rdzv-id=test"]
+        flags += [f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={is_host},{timing}"]
+        job = [HERE / "regression_job.py", folder, json.dumps(options | {"pause": 0.5})]
+        command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+        with log.open("a") as output:
+            streams = {"stdout": output, "stderr": output}
+            nodes.append(subprocess.Popen([*command, *flags, *job], env=environment, **streams))
+
+    def kill(agent):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            workers = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
+            for pid in [agent.pid, *map(int, workers)]:
+                os.kill(pid, signal.SIGKILL)
+        agent.wait()
+
+    def has_saved_on(ranks):
+        return any(len([*it.glob("rng_state*")]) == ranks for it in whole())
+
+    def whole():
+        return [it.parent for it in folder.glob("checkpoint-*/trainer_state.json")]
+
+    nodes, environment = [], os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    # Otherwise torchrun 2.16 never gives a node that joins late the address of rank 0.
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    try:
+        node(is_host=True)
+        eventually(lambda: has_saved_on(1))
+        node(), node()
+        eventually(lambda: has_saved_on(3))
+        kill(nodes[2])
+        assert nodes[0].wait(400) == 0, log.read_text()
+    finally:
+        for agent in nodes:
+            kill(agent)
+    said = log.read_text()
+    assert has_saved_on(2) and "SeedbankWarning" not in said, said
+    verdicts = re.findall("the resume at step .*", said)
+    assert len(verdicts) >= 2 and all("is verified" in it for it in verdicts), said
+    assert f"weights {agreed(1, lambda: train(tmp_path / 'one', **options))}" in said

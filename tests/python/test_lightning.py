@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 from lightning.pytorch.tuner import Tuner
 from mixing_job import Images, Model, loader, make
-from ranks import agreed, assert_one, digest, on_ranks
+from ranks import agreed, assert_refused_unless_accepted, digest, on_ranks
 
 from seedbank.lightning import Trainer
 
@@ -170,19 +170,17 @@ class Paired(Model):
         return batch["a"]
 
 
-def test_what_is_not_promised_is_said_once(tmp_path):
+def test_what_cannot_be_exact_is_refused_or_said_once(tmp_path):
     agreed(1, lambda: weights(tmp_path / "stock", kind=lightning.Trainer))
     manual = {"model": Manual, "accumulate_grad_batches": 1, "gradient_clip_val": None}
     scheduled = {"accumulate_grad_batches": 1, "callbacks": [GradientAccumulationScheduler({1: 2})]}
     for options, said in [
-        ({"checkpoint": tmp_path / "stock/step=4.ckpt"}, "not saved by"),
+        ({"checkpoint": tmp_path / "stock/step=4.ckpt"}, "no part of seedbank's"),
         (manual, "manual optimization"),
         (scheduled, "GradientAccumulationScheduler"),
         ({"model": Paired, "data": lambda: {"a": loader(), "b": loader()}}, "is a dict"),
     ]:
-        outcomes, warned = on_ranks(3, lambda options=options: weights(tmp_path, **options))
-        assert outcomes == outcomes[:1] * 3 and isinstance(outcomes[0], str)
-        assert_one(warned, said)
+        assert_refused_unless_accepted(3, lambda it=options: weights(tmp_path, **it), said)
 
 
 def test_another_global_batch_is_refused_with_both_numbers(unbroken, tmp_path):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from harness import ROOT, draws
-from ranks import assert_one, on_ranks
+from ranks import on_ranks, refusal
 from torch.utils import data
 
 import seedbank
@@ -83,12 +83,14 @@ def mix(samples):
     return samples, torch.rand(1).item()
 
 
-def everything(members=1, state=None, make=lambda: {"dataset": Noisy()}, **options):
+def everything(
+    members=1, state=None, make=lambda: {"dataset": Noisy()}, streams=STREAMS, **options
+):
     """Each slot's batch by step and slot, to the end of the second epoch."""
     batches = {}
     for member in range(members):
         arguments = {"batch_size": 2, "slots": 5, "collate_fn": mix} | make() | options
-        loader = STREAMS.loader(**arguments, member=member, members=members)
+        loader = streams.loader(**arguments, member=member, members=members)
         if state:
             loader.load_state_dict(state)
         while loader.epoch < 2:
@@ -193,9 +195,11 @@ class PrivateStream(Private, data.IterableDataset):
     ("role", "kind"),
     [("dataset", Private), ("dataset", PrivateStream), ("sampler", PrivateSampler)],
 )
-def test_an_unknown_generator_is_reported_once_and_can_be_reseeded(role, kind, workers):
-    with pytest.warns(seedbank.SeedbankWarning, match="reseed=") as caught:
+def test_an_unknown_generator_is_refused_and_can_be_reseeded(role, kind, workers):
+    with pytest.raises(seedbank.InexactError, match="reseed="):
         everything(**{role: kind()}, num_workers=workers)
+    with pytest.warns(seedbank.SeedbankWarning, match="reseed=") as caught:
+        everything(**{role: kind()}, streams=seedbank.Streams(1, exact=False), num_workers=workers)
     assert len(caught.list) == 1
 
     def reseeded():
@@ -243,7 +247,7 @@ def test_what_cannot_work_is_refused_with_its_numbers():
         (state, {"slots": 6, "dataset": Noisy(30)}, "had 12 slots and now has 15"),
         (state | {"seed": "5"}, {"slots": 6}, "the seed 5 and now has 1234"),
     ]:
-        with pytest.warns(seedbank.SeedbankWarning, match=cause):
+        with pytest.raises(seedbank.InexactError, match=cause):
             everything(state=saved, **options)
 
 
@@ -261,5 +265,4 @@ def test_ranks_with_data_of_their_own_are_told():
     ]:
         refusals, _ = on_ranks(3, lambda dataset=dataset: first_step(dataset))
         assert all(cause in str(it) for it in refusals)
-    _, warned = on_ranks(3, lambda: first_step(lambda rank: [rank] * 9))
-    assert_one(warned, "got different results")
+    assert "got different results" in refusal(3, lambda: first_step(lambda rank: [rank] * 9))

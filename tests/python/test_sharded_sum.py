@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.strategies import ModelParallelStrategy
-from ranks import agreed, digest, on_ranks
+from ranks import agreed, digest, on_ranks, with_log
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, init_device_mesh
@@ -155,6 +155,42 @@ def test_lightning_resumes_on_other_ranks(tmp_path):
     expected = agreed(1, lambda: fit(1, "one"))
     assert agreed(2, lambda: fit(2, "two")) == expected
     assert agreed(3, lambda: fit(3, "three", tmp_path / "two/step=4.ckpt")) == expected
+
+
+class Scheduled(ShardedModule):
+    def configure_optimizers(self):
+        optimizer, steps = (
+            torch.optim.SGD(self.parameters(), 0.1),
+            self.trainer.estimated_stepping_batches,
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def test_a_sharded_job_that_plans_its_steps_resumes_and_has_an_unsharded_ones_records(
+    tmp_path, cli
+):
+    def fit(ranks, folder, checkpoint=None, **options):
+        mesh()
+        options = {"strategy": ModelParallelStrategy(ranks, 1)} | options
+        trainer = mixing_job.make(
+            tmp_path / folder, 6 // ranks if not checkpoint else 3, ranks, **options
+        )
+        model = Scheduled()
+        if options["strategy"] == "auto":
+            model.configure_model = lambda: None
+        trainer.fit(model, mixing_job.loader(), ckpt_path=checkpoint)
+        return whole(model)
+
+    expected = agreed(2, lambda: fit(2, "sharded"))
+    resumed, [verdict] = agreed(
+        3, with_log(lambda: fit(3, "sharded", tmp_path / "sharded/step=4.ckpt"))
+    )
+    assert resumed == expected and "as saved, and steps 4 to 11 as recorded" in verdict
+    agreed(1, lambda: fit(1, "plain", strategy="auto", gradient_clip_val=None))
+    agreed(3, lambda: fit(3, "unclipped", gradient_clip_val=None))
+    summary = cli.json("diff plain unclipped")["summary"]
+    assert "gradients and weights in 12 steps" in summary and "at the end" in summary
 
 
 def llama():

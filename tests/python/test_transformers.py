@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from masking_job import SHAPE, TOKENIZER, Texts, make
-from ranks import agreed, assert_one, digest, on_ranks
+from ranks import agreed, assert_one, assert_refused_unless_accepted, digest, on_ranks
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -228,7 +228,12 @@ def test_a_layout_that_cannot_work_is_refused_with_its_numbers(unbroken, tmp_pat
     damaged = shutil.copytree(checkpoint, tmp_path / "damaged")
     (damaged / "seedbank.json").write_text('{"format": "seed')
     for ranks, ours, resumed, cause in [
-        (3, {}, checkpoint, "is 12 samples (6 slots of 2), and this job's is 18"),
+        (
+            3,
+            {"global_batch_size": 18},
+            checkpoint,
+            "is 12 samples (6 slots of 2), and this job's is 18",
+        ),
         (1, {"global_batch_size": 7}, None, "7 is not a whole number of batches of 2"),
         (3, {"global_batch_size": 8, "fixed_sum": False}, None, "3 ranks cannot share 4 slots"),
         (1, {}, damaged, "seedbank.json is damaged"),
@@ -237,14 +242,8 @@ def test_a_layout_that_cannot_work_is_refused_with_its_numbers(unbroken, tmp_pat
         assert all(cause in str(it) for it in refusals), refusals
 
 
-def test_what_is_not_promised_is_said_once(unbroken, tmp_path):
+def test_what_cannot_be_exact_is_refused_or_said_once(unbroken, tmp_path):
     checkpoint = unbroken[0] / "checkpoint-6"
-
-    other_threads = shutil.copytree(checkpoint, tmp_path / "threads")
-    saved = json.loads((checkpoint / "seedbank.json").read_text())
-    (other_threads / "seedbank.json").write_text(
-        json.dumps(saved | {"threads": 2 * saved["threads"]})
-    )
 
     def with_batch_norm():
         trainer = make(tmp_path, 2, ours={"fixed_sum": False})
@@ -254,15 +253,12 @@ def test_what_is_not_promised_is_said_once(unbroken, tmp_path):
     agreed(1, lambda: weights(make(tmp_path / "stock", 6, transformers.Trainer)))
     split = {"accelerator_config": {"split_batches": True}}
     for ranks, work, said in [
-        (3, lambda: weights(make(tmp_path, 2), other_threads), "was trained with 2"),
-        (3, with_batch_norm, "norm is a BatchNorm1d"),
-        (3, lambda: weights(make(tmp_path, 2), tmp_path / "stock/checkpoint-6"), "not saved by"),
+        (3, lambda: weights(make(tmp_path, 2), tmp_path / "stock/checkpoint-6"), "no part of"),
         (2, lambda: weights(make(tmp_path, 2, **split)), "split_batches divides"),
         (2, lambda: weights(make(tmp_path, 1, ddp_static_graph=True)), "static_graph"),
     ]:
-        outcomes, warned = on_ranks(ranks, work)
-        assert outcomes == outcomes[:1] * ranks and isinstance(outcomes[0], str)
-        assert_one(warned, said)
+        assert_refused_unless_accepted(ranks, work, said)
+    assert_one(on_ranks(3, with_batch_norm)[1], "norm is a BatchNorm1d")
     outcomes, warned = on_ranks(1, lambda: weights(make(tmp_path, 6, seed=8), checkpoint))
     assert outcomes == [unbroken[1]]
     assert_one(warned, "checkpoint's seed 7, not with 8")
@@ -306,7 +302,7 @@ def test_a_shared_server_gets_the_records_and_holds_the_hosted_generators(
 
     assert agreed(1, lambda: job("one", 6)) == (unbroken[1], [0, 4])
     assert on_ranks(3, lambda: job("three", 2))[0][0] == (unbroken[1], [0, 4])
-    assert hosted.json("diff one three")["summary"].endswith("and weights in 12 steps.")
+    assert "and weights in 12 steps." in hosted.json("diff one three")["summary"]
     assert agreed(1, lambda: job("three", 6, tmp_path / "three/checkpoint-6")) == (unbroken[1], [4])
     assert not list(tmp_path.glob("*/_seedbank"))
 

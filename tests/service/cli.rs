@@ -225,7 +225,7 @@ fn a_table_escapes_what_would_break_or_turn_a_line_and_json_keeps_it() {
 fn a_file_that_is_too_large_or_quotes_its_version_is_told_so() {
     let server = Server::start();
     fs::File::create(server.path("huge")).unwrap().set_len(1 << 40).unwrap();
-    server.cli("snapshot restore huge").assert_fails(2, "huge has 1099511627776 bytes");
+    server.cli("snapshot restore huge").assert_fails(2, "huge is over the limit of 1073741824");
     for (command, format) in [("state", "states"), ("snapshot", "snapshot")] {
         let json = format!(r#"{{"format": "seedbank-{format}", "format_version": "1"}}"#);
         fs::write(server.path("quoted.json"), json).unwrap();

@@ -7,7 +7,7 @@ import dataclasses
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 from seedbank import _native
 from seedbank._base import checked, world
@@ -41,6 +41,13 @@ class Restored:
     """The snapshot of what the server held before."""
 
 
+class Observer(Protocol):
+    """What `Run.watch` adds to a checkpoint, and takes from a restore."""
+
+    def checkpointing(self) -> dict[str, Any] | None: ...
+    def restored(self) -> None: ...
+
+
 class Checkpoints:
     """One member's part in the calls that all the members make together."""
 
@@ -53,12 +60,17 @@ class Checkpoints:
     ) -> None:
         self.seed_was_given = False
         self.is_membership_assumed = False
+        self.observer: Observer | None = None
+        self.observed: Any = None
+        """The observer's part of the checkpoint that was restored last."""
         self._connection = connection
         self._membership = membership
         self._root_seed = root_seed
         self._states = states
         self._own_labels: set[str] = set()
         self._has_warned_of_restart = False
+        self._parted: dict[str, bytes] = {}
+        """The states that all members shared until a resize, as that has left them."""
         self._labels = _LabelCounts()
 
     def start_afresh(self, seed: int | None, timeout: float) -> None:
@@ -66,6 +78,10 @@ class Checkpoints:
             self._membership, (seed, [], False), timeout, _say_waiting("join", timeout)
         )
         self._root_seed.value = done["root_seed"]
+        self._connection.recover()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"observer": None}
 
     def take(
         self,
@@ -80,6 +96,7 @@ class Checkpoints:
         self._check("checkpoint")
         for omission in self._states.omissions():
             warn(omission)
+        self.warn_if_parted(only_if_drawn=True)
         streams = self._states.streams()
         distinct = [distinct] if isinstance(distinct, str) else list(distinct)
         if unknown := [name for name in distinct if name not in streams]:
@@ -97,7 +114,7 @@ class Checkpoints:
             "replace": reuses_label or label not in self._own_labels,
         }
         on_away = on_away or _say_waiting(f"checkpoint {label!r}", timeout)
-        server = self._connection.server
+        server, observed = self._connection.server, self.observer and self.observer.checkpointing()
         done = server.checkpoint(self._membership, label, contribution, timeout, on_away)
         self._own_labels.add(label)
         self._labels.count(label)
@@ -105,7 +122,9 @@ class Checkpoints:
             self._warn_of_restart(label)
         for name, members in done["shared"]:
             warn(f"members {members} hold the same state for {name!r}, which should be distinct")
-        return None if done["snapshot"] is None else self.as_dict(label, done["snapshot"])
+        if done["snapshot"] is None:
+            return None
+        return self.as_dict(label, done["snapshot"]) | ({"watch": observed} if observed else {})
 
     def as_dict(self, label: str, snapshot: bytes) -> dict[str, Any]:
         return {
@@ -124,6 +143,7 @@ class Checkpoints:
         timeout: float,
         *,
         on_away: Callable[[str], None] | None = None,
+        warns: bool = True,
     ) -> Restored:
         self._check("restore")
         check_on_resize(on_resize)
@@ -134,6 +154,10 @@ class Checkpoints:
         left = max(deadline - time.monotonic(), 0)
         on_away = on_away or _say_waiting("restore", timeout)
         done = self._connection.server.resume(self._membership, claim, left, on_away)
+        self._connection.recover()
+        self.observed = checkpoint.get("watch") if isinstance(checkpoint, Mapping) else None
+        if self.observer:
+            self.observer.restored()
 
         differences = self._states.omissions()
         if self.seed_was_given and done["root_seed"] != self._root_seed.value:
@@ -148,11 +172,24 @@ class Checkpoints:
         for name, then in done["environment"].items():
             if now.get(name, then) != then:
                 differences.append(f"{name} was {then}, and is now {now[name]}")
-        for difference in differences:
+        for difference in differences if warns else ():
             warn(f"draws may differ from the checkpoint's: {difference}")
         return Restored(
             done["label"], done["saved_members"], resized, tuple(differences), done["undo_label"]
         )
+
+    def warn_if_parted(self, *, only_if_drawn: bool) -> None:
+        """A job that draws only in scopes does not care whether its members share a state."""
+        streams = self._states.streams() if self._parted else {}
+        now = {
+            name: it.local.encode(it.get()) for name, it in streams.items() if name in self._parted
+        }
+        if parted := [it for it in now if not only_if_drawn or now[it] != self._parted[it]]:
+            self._parted = {}
+            warn(
+                f"all members shared {parted}, and now each has a stream of its own, which breaks "
+                'tensor parallelism; on_resize="keep_shared" keeps them shared'
+            )
 
     def _put_back(self, done: dict[str, Any], resize: OnResize | None) -> list[str]:
         """Returns the differences. After a resize, only the states that all shared have data."""
@@ -176,8 +213,7 @@ class Checkpoints:
             raise CheckpointError(
                 f"all is restored but these, which refuse their states: {refusals}"
             )
-        if resize and self._membership[0] == 0:
-            _warn_of_parting(done, streams, resize)
+        self._parted = _parted(done, streams, resize) if resize and self._membership[0] == 0 else {}
         # A name with a plus is that of a device other than the current one.
         absent = (it for it in saved if it not in streams and "+" not in it.partition("/")[0])
         return differences + [f"{name} was in use, and is not here" for name in absent]
@@ -232,7 +268,8 @@ def _uses_of(label: str) -> str:
     return _USES + _native.digest(label.encode())
 
 
-def _warn_of_parting(done: dict[str, Any], streams: dict[str, Stream], resize: OnResize) -> None:
+def _parted(done: dict[str, Any], streams: dict[str, Stream], resize: OnResize) -> dict[str, bytes]:
+    """Warns of the states that groups shared, and returns those that all did."""
     watched = [
         name for name, it in streams.items() if not (it.is_distinct or it.local.is_incidental)
     ]
@@ -241,12 +278,10 @@ def _warn_of_parting(done: dict[str, Any], streams: dict[str, Stream], resize: O
             f"groups of members shared {partly}, as tensor-parallel ranks do, and now each has a "
             "stream of its own; seed them again for the new groups, or draw inside scopes"
         )
-    shared = [name for name in watched if done["states"].get(name)]
-    if shared and resize == "derive" and done["saved_members"] > 1:
-        warn(
-            f"all members shared {shared}, and now each has a stream of its own, which breaks "
-            'tensor parallelism; on_resize="keep_shared" keeps them shared'
-        )
+    if resize != "derive" or done["saved_members"] == 1:
+        return {}
+    shared = {name: streams[name] for name in watched if done["states"].get(name)}
+    return {name: it.local.encode(it.get()) for name, it in shared.items()}
 
 
 def check_on_resize(on_resize: str) -> None:

@@ -14,6 +14,8 @@ from typing import Any
 
 from seedbank import _native
 from seedbank._base import world
+from seedbank._client import damage
+from seedbank._client.connection import Connection
 from seedbank._client.credentials import Credentials, StrPath
 from seedbank._client.job_keys import ON_ONE_HOST, JobKeys
 from seedbank._client.server_process import ServerProcess
@@ -43,13 +45,16 @@ class Embedded:
                 "so they must be its ranks; call init_process_group before join, or start "
                 "`seedbank serve` and name it in SEEDBANK_ENDPOINT"
             )
+        self.loss: str | None = None
+        """What has become of the store, if it was damaged and nothing has been restored since."""
+        self._folder = Path(data_dir).resolve() / FOLDER
         self._others = members - 1
         self._server: ServerProcess | None = None
         self._socket: socket.socket | None = None
         # After the audit's last records, which are sent at priority 0.
         self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=-1)
         try:
-            self._meet(Path(data_dir).resolve() / FOLDER, member)
+            self._meet(self._folder, member)
         except BaseException:
             self.close(waits=False)
             raise
@@ -68,6 +73,13 @@ class Embedded:
                 del _users[server]
                 server.stop()
 
+    def connect(self, name: str, timeout: float) -> Connection:
+        connection = Connection(self.endpoint, name, timeout, self.credentials)
+        connection.loss = self.loss
+        if self._server:
+            connection.on_recovery = lambda: damage.note_recovery(self._folder)
+        return connection
+
     def _end(self) -> None:
         # After an uncaught exception, the others are waiting for this process to die.
         self.close(waits=not hasattr(sys, "last_value"))
@@ -77,12 +89,15 @@ class Embedded:
         offer: dict[str, Any] = {}
         if member == 0:
             try:
-                offer = self._host(folder, is_one_host)
+                offer = self._host(folder, is_one_host) | {"loss": damage.loss_in(folder)}
+                _native.remove_note(folder.parent)
             except (OSError, UnavailableError) as cause:
+                disown(folder.parent)
                 offer = {"failure": f"member 0 cannot host a server in {folder}: {cause}"}
         offer = world.broadcast(offer) if self._others else offer
         if "failure" in offer:
             raise UnavailableError(offer["failure"])
+        self.loss = offer["loss"]
         host = "127.0.0.1" if member == 0 else self._reach(offer["hosts"], offer["member_port"])
         hosts = world.gather(host) if self._others else [host]
         if host is None or None in hosts:
@@ -122,6 +137,13 @@ class Embedded:
                 self._socket = socket.create_connection((host, port), _CONNECT_SECONDS)
                 return str(self._socket.getpeername()[0])
         return None
+
+
+def disown(data_dir: StrPath, run: str | None = None) -> None:
+    """Keeps an earlier job's records in the folder from passing for this job's, which are in `run`."""
+    if Path(data_dir, FOLDER).is_dir():
+        with contextlib.suppress(OSError):
+            _native.leave_note(data_dir, run=run)
 
 
 def _network_identity() -> str:

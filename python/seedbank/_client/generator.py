@@ -134,7 +134,7 @@ class Generator:
 
     def info(self) -> GeneratorInfo:
         """Summarizes the generator."""
-        return GeneratorInfo(**self._server.info(self._id))
+        return GeneratorInfo(**self._connection.server.info(self._id))
 
     def delete(self) -> None:
         """Removes the generator with all its states and keys."""
@@ -142,7 +142,7 @@ class Generator:
 
     @property
     def _server(self) -> _native.Run:
-        return self._connection.server
+        return self._connection.generators
 
 
 def _request(

@@ -1,5 +1,6 @@
 """The real server, as a child that cannot outlive this process."""
 
+import contextlib
 import json
 import logging
 import os
@@ -11,18 +12,22 @@ import time
 from pathlib import Path
 
 from seedbank import _native
+from seedbank._client import damage
 from seedbank._client.job_keys import JobKeys
-from seedbank.errors import UnavailableError
+from seedbank.errors import OUTAGES, UnavailableError
 
 _LOCK_PATIENCE = 3.0
 """The server of a job that was just killed may still hold the directory."""
-_IN_USE_OR_DAMAGED = 8
+_STORE_HAS_FAILED = 8
+_RESTART_PAUSE = 1.0
+_CUT_SHORT = "cut-short"
+"""An empty file, which fits on a full disk. It tells a diff that the last records are missing."""
 
 _log = logging.getLogger("seedbank.server")
 
 
 class ServerProcess:
-    """Serves a data directory, and starts again on the same port if it is killed."""
+    """Serves a data directory, and starts again on the same port for as long as that takes."""
 
     def __init__(self, folder: Path, host: str, keys: JobKeys | None) -> None:
         self.keys = keys
@@ -35,7 +40,7 @@ class ServerProcess:
         # While it is open, no new folder can get its inode.
         self._handle = os.open(folder, os.O_RDONLY)
         try:
-            self._start()
+            self._start_first()
         except BaseException:
             os.close(self._handle)
             raise
@@ -52,6 +57,7 @@ class ServerProcess:
             if self._is_stopped:
                 return
             self._is_stopped = True
+        OUTAGES.pop(self._address, None)
         os.close(self._handle)
         self._process.terminate()
         try:
@@ -60,16 +66,28 @@ class ServerProcess:
             self._process.kill()
             self._process.wait()
 
-    def _start(self) -> None:
+    @property
+    def _address(self) -> str:
+        return f"127.0.0.1:{self.port}"
+
+    def _start_first(self) -> None:
         deadline = time.monotonic() + _LOCK_PATIENCE
         while failure := self._try_to_start():
-            if self._process.wait() != _IN_USE_OR_DAMAGED or time.monotonic() > deadline:
+            if self._process.wait() != _STORE_HAS_FAILED:
                 raise UnavailableError(failure)
-            time.sleep(0.1)
+            if not damage.set_aside(self._folder):
+                if time.monotonic() > deadline:
+                    raise UnavailableError(failure)
+                time.sleep(0.1)
+        (self._folder / _CUT_SHORT).unlink(missing_ok=True)
 
     def _try_to_start(self) -> str | None:
         """Returns the server's last words if it does not come up."""
-        flags = ["--data-dir=.", f"--listen={self._host}:{self.port}", "--log-format=json"]
+        flags = [
+            f"--data-dir={self._folder}",
+            f"--listen={self._host}:{self.port}",
+            "--log-format=json",
+        ]
         # The folder is a job's output, which gets copied about, and the disk is the job's own.
         flags.append("--disk-reserve=0")
         # The settings of a shared server, or of its clients, are not meant for this one.
@@ -83,7 +101,6 @@ class ServerProcess:
                 flags += self.keys.write(Path(private))
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as it; it.serve({os.getpid()})", *flags],
-                cwd=self._folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -92,28 +109,52 @@ class ServerProcess:
                 # Ctrl-C and SIGTERM are for the job, which may want a last checkpoint.
                 start_new_session=True,
             )
-            last_words = "it ended without a word"
-            for line in self._process.stderr or ():
-                entry_logged = json.loads(line) if line.startswith("{") else {"message": line}
-                last_words = entry_logged["message"].strip()
-                if last_words == "listening":
-                    self.port = int(entry_logged["address"].rpartition(":")[2])
-                    return None
+            return self._read_log()
+
+    def _read_log(self) -> str | None:
+        """Until the server listens, or else to its last words."""
+        last_words = "it ended without a word"
+        for line in self._process.stderr or ():
+            _log.debug("%s", line.rstrip())
+            entry = json.loads(line) if line.startswith("{") else {"message": line}
+            if entry["message"] == "listening":
+                self.port = int(entry["address"].rpartition(":")[2])
+                return None
+            if entry.get("level", "ERROR") == "ERROR":
+                last_words = entry["message"].strip()
         return last_words
 
     def _supervise(self) -> None:
+        failure = self._read_log()
         while True:
-            for line in self._process.stderr or ():
-                _log.debug("%s", line.rstrip())
-            self._process.communicate()
+            # One that was killed starts again at once. One on a full disk has to wait for room.
+            if self._process.wait() == _STORE_HAS_FAILED or self._address in OUTAGES:
+                self._note_outage(failure)
+                time.sleep(_RESTART_PAUSE)
             with self._turn:
                 if not self.is_serving():
                     return
                 try:
-                    self._start()
-                except (UnavailableError, OSError) as cause:
-                    _log.error("the server in %s has stopped: %s", self._folder, cause)
-                    return
+                    failure = self._try_to_start()
+                except OSError as cause:
+                    failure = str(cause)
+            if failure:
+                self._note_outage(failure)
+            else:
+                OUTAGES.pop(self._address, None)
+                (self._folder / _CUT_SHORT).unlink(missing_ok=True)
+                failure = self._read_log()
+
+    def _note_outage(self, failure: str | None) -> None:
+        if not self.is_serving():
+            return
+        # What the server advises an operator does not hold for a job's own.
+        cause = f"the job's server has stopped: {str(failure).partition('; ')[0]}"
+        if self._address not in OUTAGES:
+            _log.warning("%s. It starts again as soon as it can", cause)
+        OUTAGES[self._address] = cause
+        with contextlib.suppress(OSError):
+            (self._folder / _CUT_SHORT).touch()
 
 
 def serve(parent: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from seedbank import _native
 from seedbank._base import checked, world
+from seedbank._base.exactness import Exactness
 from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank._base.shared import SharedNumber
 from seedbank._local import libraries
@@ -35,6 +36,7 @@ class Dataset(Generic[T_co]):
         dataset: Indexed[T_co],
         name: str,
         root_seed: SharedNumber,
+        exactness: Exactness,
         *,
         repeats: bool = False,
         reseed: Any = (),
@@ -52,7 +54,7 @@ class Dataset(Generic[T_co]):
         self._name = name
         self._root_seed = root_seed
         self._reseed = libraries.to_reseed(reseed)
-        self._repeats = None if repeats else Repeats(name, _length_or_large(dataset))
+        self._repeats = None if repeats else Repeats(name, _length_or_large(dataset), exactness)
         self._epoch = SharedNumber(0)
         self._told_epoch = 0
         """What this process's copy of the wrapped dataset has been told."""

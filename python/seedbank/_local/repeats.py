@@ -3,6 +3,7 @@
 import sys
 import zlib
 
+from seedbank._base.exactness import Exactness
 from seedbank._base.shared import SharedNumbers
 from seedbank._base.warning import warn
 
@@ -23,7 +24,8 @@ class Repeats:
     Workers update it without a lock, which at worst loses a count.
     """
 
-    def __init__(self, name: str, length: int) -> None:
+    def __init__(self, name: str, length: int, exactness: Exactness) -> None:
+        self._exactness = exactness
         self._name = name
         self._length = length
         self._places = min(max(length, 1), _MOST_WATCHED)
@@ -42,7 +44,7 @@ class Repeats:
         """Of a sample that drew. A few are a look at the data, or the padding of a last batch."""
         self._shared.cells[_REPEATS] += 1
         if self._shared.cells[_REPEATS] >= min(max(self._length // 8, 2), 64):
-            self._warn(
+            self._refuse(
                 f"is loading samples again in epoch {epoch}, with the very draws that they had "
                 "before, because set_epoch was not called or the sampler repeats indices"
             )
@@ -57,7 +59,7 @@ class Repeats:
         self._shared.cells[_DREW_EARLY] |= has_drawn
 
     def note_private_generator(self) -> None:
-        self._warn(
+        self._refuse(
             "loaded one sample twice and got two results, so it has a generator that seedbank does "
             "not know, whose draws depend on the loader's workers",
             "give that generator, or the function that seeds it, to reseed=",
@@ -74,6 +76,11 @@ class Repeats:
                     f"{epoch}, as happens when a trainer resumes or prefetches"
                 )
         cells[_PASS], cells[_REPEATS] = cells[_PASS] + 1, 0
+
+    def _refuse(self, problem: str, remedy: str = _REMEDY) -> None:
+        """For what is proven."""
+        self._exactness.breach(f"dataset {self._name!r} {problem}; {remedy}", speaks=False)
+        self._warn(problem, remedy)
 
     def _warn(self, problem: str, remedy: str = _REMEDY) -> None:
         if not self._shared.cells[_HAS_WARNED]:

@@ -14,6 +14,9 @@ from seedbank._base.warning import warn
 from seedbank._local import libraries, swaps
 from seedbank._local.libraries import Local
 
+Ends = list[tuple[str, int]]
+"""Each library that drew in a scope, with a checksum of where its generator got to."""
+
 
 class Seed(Protocol):
     """A root seed that a restore may replace."""
@@ -26,9 +29,7 @@ class Auditor(Protocol):
     def check(self) -> None:
         """Raises if this worker must not go on."""
 
-    def record(
-        self, path: _native.Path, source: str, fingerprint: str, made_at_ns: int, detail: str
-    ) -> None: ...
+    def record_scope(self, path: _native.Path, ends: Ends, made_at_ns: int) -> None: ...
 
 
 def derive(root_seed: int, purpose: str, *path: str | int) -> _native.Derived:
@@ -79,8 +80,7 @@ class Scope:
             # Activation recompute stops early by raising, and where it got to then means nothing.
             if self._auditor and kind is None:
                 # Its draws come before whatever was recorded inside it.
-                drawn, entered_at = self.drawn() or "no draws", self._entries[-1][3]
-                self._auditor.record(self._path, "scope", drawn, entered_at, "")
+                self._auditor.record_scope(self._path, self.drawn(), self._entries[-1][3])
         finally:
             _, imported, modules, _ = self._entries.pop()
             swaps.pop(self)
@@ -92,10 +92,10 @@ class Scope:
                     "it; import it before"
                 )
 
-    def drawn(self) -> str:
+    def drawn(self) -> Ends:
         """Where the open scope has got to. Ask only just before leaving it.
 
         A library that drew nothing is left out, so that importing one changes no record.
         """
         ends = [(it.library, it.finish(start)) for it, start in self._entries[-1][0]]
-        return " ".join([f"{name}={_native.digest(end)}" for name, end in ends if end is not None])
+        return [(name, _native.hash(end)) for name, end in ends if end is not None]

@@ -8,29 +8,37 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from seedbank._base import checked, world
+from seedbank._base.exactness import Exactness
 from seedbank._base.warning import warn
 from seedbank._local.scope import Scope
+from seedbank._native import TensorsKind
 from seedbank._trainers import loaders
 from seedbank._trainers.plan import Plan, count_slots, slots_within
+from seedbank._trainers.rehearsal import Over, Rehearsal
+from seedbank._trainers.resume import Resume, generators_in, slot_read
 from seedbank._trainers.saved import Saved
 from seedbank._trainers.seeds import RoundSeed
 from seedbank._trainers.service import Service
 from seedbank.errors import InvalidArgumentError
-from seedbank.torch._data.layout import Layout, check_resumable
+from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.reader import Reader
 from seedbank.torch._data.step import Pass, Position, Step
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
+from seedbank.torch._records.state import State, state_of
 from seedbank.torch._shards import fsdp_modules
 from seedbank.torch._sum import models
 from seedbank.torch._sum.fixed_sum import FixedSum
-from seedbank.torch._watch.watch import Watch
+from seedbank.torch._watch.attempt import Attempt
+from seedbank.torch._watch.proof import Proof
+from seedbank.torch._watch.settings import describe
+from seedbank.torch._watch.watch import Watch, unwrapped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +49,28 @@ class Options:
     fixed_sum: bool
     reseed: Any
     watch_every: int
+    exact: bool | None
+
+    def exactness(self) -> Exactness:
+        if self.exact and not self.fixed_sum:
+            raise InvalidArgumentError("fixed_sum=False cannot be exact, so leave out exact=True")
+        return Exactness(self.exact if self.fixed_sum else False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trained:
+    """What a trainer is about to train."""
+
+    model: Any
+    """As it is wrapped for that."""
+    optimizers: Sequence[Any]
+    device: Any
+    step: int
+    settings: Mapping[str, object]
+    """Those that may change the result. They can explain why a resume differs."""
+    logs_from: int
+    """The number under which the trainer logs the loss of step 0."""
+    why_not_summed: str | None
 
 
 class Job:
@@ -50,45 +80,54 @@ class Job:
     def __init__(
         self,
         options: Options,
+        exactness: Exactness,
         folder: str,
         membership: tuple[int, int],
         *,
         seed: int | None,
         round: int,
+        resume: Resume | None,
         is_fresh: bool,
-        saved: Any,
     ) -> None:
-        """Every rank makes one. `saved` is from `save`, and a stock checkpoint has none."""
+        """Every rank makes one. A job that is neither fresh nor a resume goes on in its process."""
         self.member, self.members = membership
-        self.saved = None if saved is None else Saved.of(saved)
+        self.resume = resume
+        self.saved = resume.saved if resume else None
         self.plan: Plan | None = None
         """None where the loader is the stock class's."""
         self.sum: FixedSum | None = None
         self.position = Position()
         """Where the epoch that is being read was taken up."""
         self.has_updated = False
+        self.on_branch: Callable[[], None] = lambda: None
+        self.rehearsal = Rehearsal.current()
         self._options = options
-        self._schedule = Schedule.of(options.watch_every)
-        self._layout: dict[str, Any] | None = None
-        self._threads: int | None = None
-        self._said: set[str] = set()
+        self._exactness = exactness
+        is_checked = self.rehearsal and not self.rehearsal.replayed
+        self._schedule = Schedule.of(1 if is_checked else options.watch_every)
+        self._reader: Reader | None = None
+        self._accumulation: int | None = None
+        self._trained: Trained | None = None
+        self._loaded: list[State] = []
+        self._slots_read = list(self.saved.slots_read or ()) if self.saved else []
+        self._last_read: tuple[Position, Contents] | None = None
         self._open = contextlib.ExitStack()
-        self._has_started = False
+        self._until_closed = contextlib.ExitStack()
         self.seed = self._settle_seed(seed, round)
-        self.service = Service(folder, self.seed.value, membership, is_fresh)
+        self.service = Service(folder, self.seed.value, membership, is_fresh, exactness)
 
-    def say(self, caveat: str) -> None:
-        """Once, and on one rank."""
-        if self.member == 0 and caveat not in self._said:
-            self._said.add(caveat)
-            warn(caveat)
+    @property
+    def history(self) -> str:
+        return f"{self.service.history.id:016x}"
 
-    def say_checkpoint_is_stock(self) -> None:
-        self.say(
-            "the checkpoint was not saved by seedbank's Trainer. Training resumes at its step, but "
-            "the order and the draws may change, so this epoch may repeat some samples and miss "
-            "others, and the global batch cannot be checked. Later checkpoints resume exactly"
-        )
+    def breach(self, problem: str) -> None:
+        self._exactness.breach(problem, speaks=self.member == 0)
+
+    def count_slots(self, batch_size: int | None, accumulation: int) -> int:
+        """In a full step."""
+        if (total := self._options.global_batch_size) is not None:
+            return count_slots(total, batch_size)
+        return (self.resume and self.resume.slots(accumulation)) or self.members * accumulation
 
     def lay_out(
         self,
@@ -99,20 +138,25 @@ class Job:
         data_seed: int | None = None,
         limit: float = 1.0,
         is_sharded: bool = False,
+        is_as_saved: bool = True,
     ) -> Plan | None:
-        """Takes over the trainer's loader if it can. `limit` is as for `slots_within`."""
-        self.plan, total = None, self._options.global_batch_size
+        """Takes over the trainer's loader if it can. `limit` is as for `slots_within`.
+
+        A loader that is made for another epoch than the checkpoint's is not `is_as_saved`.
+        """
+        self.plan = self._reader = self._last_read = None
+        if self._trained:
+            self._slots_read = []
         if reason := why_not_ours or loaders.why_not_readable(loader):
-            if total is not None:
+            if self._options.global_batch_size is not None:
                 raise InvalidArgumentError(f"global_batch_size cannot be kept, since {reason}")
-            self.say(
-                f"{reason}. So the model's draws are keyed, but the order, the data's draws and the "
-                "gradient sum are the stock Trainer's, and a resume may not give the same weights"
+            self.breach(
+                f"{reason}. So the order, the data's draws and the gradient sum are the stock "
+                "Trainer's, and a resume may not give the same weights"
             )
             return None
         source = loaders.source_of(loader, self._options.reseed)
-        slots = self.members * accumulation
-        slots = slots if total is None else count_slots(total, source.batch_size)
+        slots = self.count_slots(source.batch_size, accumulation)
         layout = Layout(
             slots,
             self.member,
@@ -121,46 +165,28 @@ class Job:
             limit=slots_within(limit, slots, accumulation, source.count_slots()),
             is_dealt_round=is_sharded and self._options.fixed_sum,
         )
-        seed = self.seed.replaced_by(data_seed)
-        reader = Reader(source, seed, layout, loaders.worker_options(loader))
-        reader.check_ranks_agree()
-        self._layout, before = reader.describe(), self._layout
-        if self.saved and self.saved.layout and not self.has_updated and self._layout != before:
-            check_resumable(self.saved.layout, self._layout, warns=self.member == 0)
-        self.plan = Plan(reader, accumulation)
+        seed, workers = self.seed.replaced_by(data_seed), loaders.worker_options(loader)
+        self._reader = Reader(source, seed, layout, workers, self._exactness)
+        self._reader.check_ranks_agree()
+        if self.resume and is_as_saved:
+            self.resume.check_layout(self._reader)
+        self.plan, self._accumulation = Plan(self._reader, accumulation), accumulation
         return self.plan
 
-    def start(
-        self, model: Any, device: Any, why_not_summed: str | None, settings: Mapping[str, object]
-    ) -> None:
-        """Just before the first step, with the model as it is wrapped for training.
+    def note_loaded(self, model: Any, optimizers: Sequence[Any]) -> None:
+        """Before the hooks at the start of training, which may change a tensor or put one back."""
+        if self.resume and not self._trained:
+            self._loaded = [state_of(unwrapped(model)[0], optimizers, is_wanted=self.member == 0)]
 
-        A diff lists those of `settings` in which two jobs differ.
-        """
-        self.sum = None
-        if self.plan and self._options.fixed_sum:
-            reason = why_not_summed or models.why_not_summable(model) or self._why_misdealt(model)
-            if reason:
-                self.say(
-                    f"{reason}. So the samples and the draws are the same on any number of ranks, "
-                    "but the weights only to rounding; fixed_sum=False accepts that"
-                )
-            else:
-                # Without a global batch, the user has asked for these passes on these ranks.
-                is_for_any_ranks = self._options.global_batch_size is not None
-                self.sum = FixedSum(model, compares_passes=is_for_any_ranks)
-        caveat = models.sync_batch_norm_caveat(model)
-        if not self.sum:
-            self._require_even_slots()
-            caveat = caveat or models.running_statistics_caveat(model)
-        if caveat:
-            self.say(caveat)
-        self._start_watching(model, device, settings)
-        if not self._has_started:
-            self._has_started = True
-            self._check_threads(device)
-            if self.saved:
-                self.service.restore(self.saved.checkpoint)
+    def start(self, trained: Trained) -> None:
+        """Just before the first step, and again if the trainer starts over."""
+        resume = None if self._trained else self.resume
+        self._settle_threads(trained.device)
+        self._settle_sum(trained)
+        if resume:
+            self.service.restore(resume)
+        self._trained = trained
+        self._start_watching(trained, resume)
 
     def read(self, position: Position) -> Iterator[Step]:
         """What is left of the epoch."""
@@ -179,6 +205,7 @@ class Job:
             passes=[Pass(slot) for slot in own],
             loader="train",
             scopes=self._scope,
+            exactness=self._exactness,
         )
 
     def enter(self, scope: Scope) -> None:
@@ -193,6 +220,8 @@ class Job:
         is_recorded = self.watch.is_recording and not current.is_spare
         if is_recorded and (contents := current.contents if self.plan else Contents(batch)):
             self.watch.data(current.slot, contents)
+            if self.plan and current.slot == 0:
+                self._note_read(step, contents)
         self.enter(step.scope(current.slot, audit=is_recorded))
 
     def enter_update(self, step: Step) -> None:
@@ -203,40 +232,164 @@ class Job:
     def leave(self, error: BaseException | None = None) -> None:
         self._open.__exit__(type(error) if error else None, error, None)
 
-    def save(self, step: int, *, all_ranks_save: bool) -> dict[str, Any]:
-        """Plain data, which is whole on rank 0."""
-        checkpoint = self.service.checkpoint(f"step-{step}") if all_ranks_save else None
-        epoch = self.position.epoch, self.position.epoch_began_at
-        return Saved(self.seed, self._layout, self._threads, *epoch, checkpoint).as_dict()
+    def save(self, step: int, *, is_regular: bool, is_torn: bool = False) -> dict[str, Any]:
+        """Plain data, which is whole on rank 0. A save that is not regular may be on some ranks."""
+        proof = checkpoint = generators = None
+        if self._trained and (is_regular or (self.members == 1 and not is_torn)):
+            state = self.watch.state(self._trained.optimizers)
+            proof = Proof(step, state, self.watch.attempt.settings)
+            if is_regular:
+                self.watch.note_state(step, TensorsKind.CHECKPOINT_STATE, state)
+        if is_regular:
+            checkpoint = self.service.checkpoint(f"step-{step}")
+        if is_regular or self.members == 1:
+            generators = world.gather(generators_in(self.service.seat.states))
+        last_read = [slot_read(*self._last_read)] if self._last_read else self._slots_read[:1]
+        is_on_cpu = self._trained and self._trained.device.type == "cpu"
+        return Saved(
+            seed=self.seed,
+            layout=self._reader.describe() if self._reader else None,
+            threads=torch.get_num_threads() if is_on_cpu else None,
+            epoch=self.position.epoch,
+            epoch_began_at=self.position.epoch_began_at,
+            checkpoint=checkpoint,
+            history=self.history,
+            data_seed=str(self._reader.seed.value) if self._reader else None,
+            accumulation=self._accumulation,
+            proof=proof,
+            slots_read=last_read + self._slots_read[-1:],
+            generators=generators,
+            is_torn=is_torn,
+        ).as_dict()
 
-    def close(self, error: BaseException | None) -> None:
-        self.leave(error)
-        self.plan = self.sum = None
-        if self._has_started:
-            self.watch.close()
-        self.service.close(is_orderly=error is None)
+    @contextlib.contextmanager
+    def ending(self, step: Callable[[], int]) -> Iterator[None]:
+        """Closes the job when the block is left. `step` says how far training has come."""
+        is_orderly = False
+        try:
+            yield
+            is_orderly = True
+        except BaseException as error:
+            self.leave(error)
+            is_orderly = isinstance(error, Over)
+            raise
+        finally:
+            with self._until_closed:
+                self._until_closed.callback(self.service.close, is_orderly=is_orderly)
+                self.leave()
+                self.plan = self.sum = None
+                if self._trained:
+                    self._stop_watching(self._trained, step() if is_orderly else None)
 
     def _scope(self, *path: str | int, audit: bool = True) -> Scope:
-        return Scope(self.seed, path, self.service if audit else None)
+        """Only a slot's scope is recorded."""
+        auditor = self.watch.auditor_for(str(path[0]), int(path[2])) if audit else None
+        return Scope(self.seed, path, auditor)
 
-    def _start_watching(self, model: Any, device: Any, settings: Mapping[str, object]) -> None:
+    def _note_read(self, step: Step, contents: Contents) -> None:
+        assert step.position
+        self._last_read = step.position, contents
+        self._slots_read = self._slots_read or [slot_read(*self._last_read)]
+
+    def _start_watching(self, trained: Trained, resume: Resume | None) -> None:
         # XLA would compile the fingerprints into every step.
-        schedule = self._schedule if self.service.run and device.type != "xla" else Schedule()
-        layout = {name.replace("_", " "): it for name, it in (self._layout or {}).items()}
-        settings = {**settings, **layout, "fixed sum": bool(self.sum)}
-        self.watch = Watch(self.service, model, (self.member, self.members), schedule, settings)
+        is_recorded = self.service.is_there and trained.device.type != "xla"
+        schedule, membership = (
+            self._schedule if is_recorded else Schedule(),
+            (self.member, self.members),
+        )
+        attempt = Attempt(
+            self.service.history,
+            membership,
+            self._exactness,
+            every=schedule.every,
+            logs_from=trained.logs_from,
+        )
+        attempt.on_branch = lambda: self.on_branch()
+        connection = self.service.seat.connection
+        self.watch = watch = Watch(connection, attempt, trained.model, membership, schedule)
+        layout = self._reader.describe() if self._reader else {}
+        more = {name.replace("_", " "): it for name, it in layout.items()}
+        more["fixed sum"] = bool(self.sum)
         if not self.sum:
             # The trainer then scales each loss for this number of ranks.
-            self.watch.loss_stream = f"train/on-{self.members}"
+            watch.loss_stream, more["ranks"] = f"train/on-{self.members}", self.members
+        settings = describe(trained.model, {**more, **trained.settings})
+        differs = bool(resume and (resume.differs or self.rehearsal))
+        attempt.begin(trained.step, settings, is_resume=bool(resume), differs=differs)
+        if resume or schedule.every:
+            proof = self.saved.proof if resume and self.saved else None
+            watch.begin_from(trained.step, self._first_states(trained, proof), proof)
+        if differs or (resume and resume.is_branch):
+            self._slots_read = []
+        if resume and self.saved and self._reader and self._slots_read and not attempt.has_evidence:
+            reader, then = self._reader, self.saved.proof.settings if self.saved.proof else {}
+            attempt.check_loaded(
+                "the last samples", lambda: (resume.why_other_data(reader, self._scope), then)
+            )
+        if not attempt.has_evidence:
+            attempt.conclude()
+
+    def _first_states(self, trained: Trained, proof: Proof | None) -> list[State]:
+        loaded, self._loaded = self._loaded, []
+        if loaded and not world.broadcast(bool(proof and proof.why_not_loaded(loaded))):
+            return loaded
+        return [*loaded, self.watch.state(trained.optimizers)]
+
+    def _stop_watching(self, trained: Trained, last_step: int | None) -> None:
+        self.watch.close()
+        if last_step is not None:
+            is_recorded = bool(self.watch.schedule.every)
+            state = self.watch.state(trained.optimizers) if is_recorded else {}
+            self.watch.attempt.stop_at(last_step)
+            self.watch.note_state(last_step, TensorsKind.END_STATE, state)
+            self.watch.attempt.end(last_step)
 
     def _settle_seed(self, given: int | None, round: int) -> RoundSeed:
-        if not self.saved:
+        if not (self.resume and self.saved):
             seed = checked.seed(torch.initial_seed() if given is None else given)
             return world.broadcast(RoundSeed(seed, round))
         seed = self.saved.seed.given
-        if given is not None and world.broadcast(checked.seed(given)) != seed:
-            self.say(f"training goes on with the checkpoint's seed {seed}, not with {given}")
+        if given is not None and (asked := world.broadcast(checked.seed(given))) != seed:
+            if self.resume.is_branch:
+                return self.saved.seed.replaced_by(asked)
+            if self.member == 0:
+                warn(
+                    f"training goes on with the checkpoint's seed {seed}, not with {given}; "
+                    "SEEDBANK_BRANCH=1 would take the new one"
+                )
         return self.saved.seed
+
+    def _settle_threads(self, device: Any) -> None:
+        """On a CPU their number changes the rounding, so all ranks take the checkpoint's or one's."""
+        own = torch.get_num_threads()
+        wanted = world.broadcast((self.resume and self.resume.threads()) or own)
+        if device.type == "cpu" and wanted != own:
+            torch.set_num_threads(wanted)
+            self._until_closed.callback(torch.set_num_threads, own)
+
+    def _settle_sum(self, trained: Trained) -> None:
+        self.sum, model = None, trained.model
+        if self.plan and self._options.fixed_sum:
+            reason = models.why_not_summable(model) or self._why_misdealt(model)
+            # One slot leaves nothing to add.
+            reason = reason or (trained.why_not_summed if self.plan.layout.slots > 1 else None)
+            if reason:
+                self.breach(
+                    f"{reason}. So the samples and the draws are the same on any number of ranks, "
+                    "but the weights only to rounding"
+                )
+            elif not trained.why_not_summed:
+                # Without a global batch, the user has asked for these passes on these ranks.
+                is_for_any_ranks = self._options.global_batch_size is not None
+                self.sum = FixedSum(model, compares_passes=is_for_any_ranks)
+        caveat = models.sync_batch_norm_caveat(model)
+        if not self.sum:
+            self._require_even_slots()
+            is_alone = self.plan and self.plan.layout.slots == 1
+            caveat = caveat or (None if is_alone else models.running_statistics_caveat(model))
+        if caveat:
+            self.breach(caveat)
 
     def _why_misdealt(self, model: Any) -> str | None:
         assert self.plan
@@ -249,16 +402,4 @@ class Job:
             raise InvalidArgumentError(
                 f"{self.members} ranks cannot share {slots} slots evenly, as they must where "
                 "seedbank does not add the gradients; change the ranks or the global batch"
-            )
-
-    def _check_threads(self, device: Any) -> None:
-        self._threads = torch.get_num_threads() if device.type == "cpu" else None
-        then = self.saved.threads if self.saved else None
-        counts = sorted(set(filter(None, world.gather(self._threads))))
-        if counts and len({*counts, then or counts[0]}) > 1:
-            was = f", and the checkpoint was trained with {then}" if then else ""
-            self.say(
-                f"torch has {' or '.join(map(str, counts))} threads for a rank{was}. On a CPU that "
-                "changes the rounding, so the weights will not be those of an unbroken run; set "
-                "OMP_NUM_THREADS to one number for all runs"
             )

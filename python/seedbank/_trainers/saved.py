@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from seedbank._trainers.seeds import RoundSeed
 from seedbank.errors import CheckpointError
+from seedbank.torch._watch.proof import Proof
 
 WITHOUT_OUR_PART = "resume from an earlier checkpoint, or delete seedbank's part of this one"
 
@@ -15,9 +17,14 @@ _FORMAT = "seedbank-trainer"
 _FIELDS: dict[str, Any] = {"seed": str, "epoch": int, "epoch_began_at": int, "threads": int | None}
 _FIELDS |= {"layout": dict | None, "checkpoint": dict | None}
 _LAYOUT_FIELDS = {"slots": int, "batch_size": int | None, "epoch_slots": int | None}
+_SLOT_FIELDS = {"epoch": int, "step_in_epoch": int, "step": int, "samples": str}
+_LATER_FIELDS: dict[str, Any] = {"history": str, "data_seed": str, "accumulation": int}
+_LATER_FIELDS |= {"proof": dict, "slots_read": list, "generators": list, "is_torn": bool}
+"""Each may be missing."""
+_MOST_THREADS = 1 << 16
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Saved:
     seed: RoundSeed
     layout: dict[str, Any] | None
@@ -26,26 +33,58 @@ class Saved:
     epoch_began_at: int
     checkpoint: dict[str, Any] | None
     """The server's part."""
+    history: str | None = None
+    data_seed: str | None = None
+    accumulation: int | None = None
+    proof: Proof | None = None
+    slots_read: list[dict[str, Any]] | None = None
+    """The place and the samples' checksum of slot 0, in the last step and in the first."""
+    generators: list[dict[str, str]] | None = None
+    """Each rank's registered states, which so need no server."""
+    is_torn: bool | None = None
+    """Whether it was saved in the middle of an update."""
 
     def as_dict(self) -> dict[str, Any]:
         """Version 2 adds the round, so a first training's checkpoint is still of version 1."""
         version = {"format_version": 2, "round": self.seed.round} if self.seed.round else {}
-        fields = vars(self) | {"seed": str(self.seed.given)}
-        return {"format": _FORMAT, "format_version": 1} | version | fields
+        plain = {"seed": str(self.seed.given), "proof": self.proof and self.proof.as_dict()}
+        return {"format": _FORMAT, "format_version": 1} | version | vars(self) | plain
 
     @classmethod
     def of(cls, saved: Any) -> Saved:
-        _require(isinstance(saved, Mapping) and saved.get("format") == _FORMAT, f"{saved!r:.80}")
+        _require(isinstance(saved, Mapping) and saved.get("format") == _FORMAT, "it is not ours")
         if saved.get("format_version") not in (1, 2):
             raise CheckpointError("the checkpoint is of a newer format; upgrade seedbank")
         round: Any = saved.get("round") if saved["format_version"] == 2 else 0
-        _require(isinstance(round, int) and round >= 0, "round is missing or wrong")
-        _require_fields(saved, _FIELDS)
-        _require(saved["seed"].isdecimal(), "the seed is not a number")
+        _require_fields({"round": round}, {"round": int})
+        later = {name: saved[name] for name in _LATER_FIELDS if saved.get(name) is not None}
+        _require_fields(saved, _FIELDS | {name: _LATER_FIELDS[name] for name in later})
+        is_number = re.fullmatch(r"[0-9]{1,20}", saved["seed"])
+        _require(is_number and int(saved["seed"]) < 2**64, "the seed is no number of 64 bits")
+        _require(
+            re.fullmatch(r"[0-9a-f]{16}", later.get("history", "0" * 16)), "the history is wrong"
+        )
+        _require(
+            saved["threads"] is None or 0 < saved["threads"] < _MOST_THREADS, "threads is wrong"
+        )
         if saved["layout"] is not None:
             _require_fields(saved["layout"], _LAYOUT_FIELDS)
-        fields = {name: saved[name] for name in _FIELDS if name != "seed"}
-        return cls(RoundSeed(int(saved["seed"]), round), **fields)
+            _require(0 < saved["layout"]["slots"] < 2**32, "slots is wrong")
+        for slot in later.get("slots_read", ()):
+            _require_fields(slot, _SLOT_FIELDS)
+        for states in later.get("generators", ()):
+            _require_fields(states, dict.fromkeys(states if isinstance(states, dict) else "?", str))
+        fields = {name: saved[name] for name in _FIELDS} | later
+        made: dict[str, Any] = {
+            "seed": RoundSeed(int(saved["seed"]), round),
+            "proof": Proof.of(later.get("proof")),
+        }
+        return cls(**fields | made)
+
+
+def history_named_in(saved: Any) -> str | None:
+    """Without checking the rest."""
+    return saved.get("history") if isinstance(saved, Mapping) else None
 
 
 def _require(is_sound: object, what: str) -> None:
@@ -55,6 +94,8 @@ def _require(is_sound: object, what: str) -> None:
         )
 
 
-def _require_fields(found: Mapping[str, Any], kinds: Mapping[str, Any]) -> None:
+def _require_fields(found: Any, kinds: Mapping[str, Any]) -> None:
     for name, kind in kinds.items():
-        _require(isinstance(found.get(name, ...), kind), f"{name} is missing or wrong")
+        value = found.get(name, ...) if isinstance(found, Mapping) else ...
+        is_in_range = not isinstance(value, int) or 0 <= value < 2**63
+        _require(isinstance(value, kind) and is_in_range, f"{name} is missing or wrong")

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from seedbank import _native
 from seedbank._base import launcher, world
+from seedbank._base.exactness import Exactness
 from seedbank._base.warning import warn
-from seedbank._client.connection import Connection
+from seedbank._client.connection import Connection, NoConnection
 from seedbank._client.credentials import Credentials
-from seedbank._client.embedded import Embedded
+from seedbank._client.embedded import Embedded, disown
+from seedbank._client.history import History
 from seedbank._client.seat import Seat
 from seedbank._run import Run
+from seedbank._trainers.resume import Resume
 from seedbank.errors import AlreadyExistsError, CheckpointError, SeedbankError, UnavailableError
 
 T = TypeVar("T")
@@ -26,34 +28,41 @@ _KEEP = 3
 
 
 class Service:
-    """Every rank calls each method but `record`. Without a server, `run` is None."""
+    """Every rank calls each method. Without a server, its run has only what needs none."""
 
-    def __init__(self, folder: str, seed: int, membership: tuple[int, int], is_fresh: bool) -> None:
-        self.run: Run | None = None
-        self._seat: Seat | None = None
+    def __init__(
+        self,
+        folder: str,
+        seed: int,
+        membership: tuple[int, int],
+        is_fresh: bool,
+        exactness: Exactness,
+    ) -> None:
         self._membership = membership
         self._embedded: Embedded | None = None
         self._has_warned = False
-        _, failure = self._try(lambda: self._join(folder, seed, is_fresh))
-        if failure := next(filter(None, world.gather(failure)), None):
-            self.close(is_orderly=False)
+        name = os.environ.get("SEEDBANK_RUN")
+        if endpoint := os.environ.get("SEEDBANK_ENDPOINT"):
+            name = name or _name_for(folder)
+        name = name or "default"
+        seat, failure = self._try(lambda: self._join(folder, endpoint, name, seed, is_fresh))
+        failure = next(filter(None, world.gather(failure)), None)
+        if membership[0] == 0 and (failure or endpoint) and "://" not in folder:
+            disown(folder, None if failure else name)
+        self.is_there = not failure
+        if failure or not seat:
+            self._part(seat, is_orderly=False)
             self._warn(f"training goes on without a seedbank server: {failure}")
-
-    def check(self) -> None:
-        """A refusal is reported by the next checkpoint."""
-
-    def record(
-        self, path: _native.Path, source: str, fingerprint: str, made_at_ns: int, detail: str
-    ) -> None:
-        if self._seat:
-            self._seat.connection.record(path, source, fingerprint, made_at_ns, detail)
+            seat = Seat(NoConnection(name, str(failure)), membership, launcher.node())
+            seat.root_seed.value = seed
+        self.seat: Seat = seat
+        self.run = Run(seat, True, exactness)
+        self.history = History(seat.connection)
 
     def checkpoint(self, label: str) -> dict[str, Any] | None:
-        if not (seat := self._seat):
-            return None
         world.gather(None)
         checkpoint, failure = self._try(
-            lambda: seat.checkpoints.take(
+            lambda: self.seat.checkpoints.take(
                 label, _KEEP, (), _TIMEOUT, reuses_label=True, on_away=_give_up
             )
         )
@@ -61,39 +70,55 @@ class Service:
             self._warn(f"checkpoint {label!r} is saved without the server's part: {failure}")
         return checkpoint
 
-    def restore(self, checkpoint: dict[str, Any] | None) -> None:
-        if not (seat := self._seat):
+    def restore(self, resume: Resume) -> None:
+        """Takes up the checkpoint's history, with the generators as they were."""
+        if not (saved := resume.saved):
             return
-        if checkpoint is None:
-            if seat.states.registered():
-                self._warn("the checkpoint was saved without the server's part")
-            return
-        world.gather(None)
-        try:
-            seat.checkpoints.restore(checkpoint, "keep_shared", _TIMEOUT, on_away=_give_up)
-        except CheckpointError:
-            raise
-        except SeedbankError as cause:
-            self._warn(f"the server's part of the checkpoint is not restored: {cause}")
+        if saved.history:
+            self.history.id = int(saved.history, 16)
+        if self.is_there and not (saved.checkpoint and self._restore(saved.checkpoint, resume)):
+            is_first = self._membership[0] == 0
+            if saved.history and is_first:
+                self.history.take_up()
+            if moved := world.broadcast(self.history.moved_generators() if is_first else None):
+                resume.depart(
+                    f"the hosted generators {moved} cannot be put back to where they were, since "
+                    "the checkpoint lacks the server's part; resume from one that has it"
+                )
+        resume.restore_generators(self.seat.states, self._membership)
 
     def close(self, *, is_orderly: bool) -> None:
-        seat, self._seat, self.run = self._seat, None, None
-        if seat:
-            seat.connection.close(quietly=self._has_warned or self._membership[0] > 0)
-        if self._embedded:
-            self._embedded.close(waits=is_orderly)
+        self._part(self.seat, is_orderly=is_orderly)
 
-    def _join(self, folder: str, seed: int, is_fresh: bool) -> None:
-        if endpoint := os.environ.get("SEEDBANK_ENDPOINT"):
-            name, credentials = _name_for(folder), Credentials.of(None, None, None, None)
+    def _restore(self, checkpoint: dict[str, Any], resume: Resume) -> bool:
+        world.gather(None)
+        try:
+            # What has changed since counts only if the steps then differ.
+            self.seat.checkpoints.restore(
+                checkpoint, "keep_shared", _TIMEOUT, on_away=_give_up, warns=False
+            )
+        except CheckpointError as cause:
+            resume.depart(str(cause))
+        except SeedbankError as cause:
+            self._warn(f"the server's part of the checkpoint is not restored: {cause}")
+            self.seat.connection.loss = "the server was away when the job resumed"
+            self.history.give_up()
+        else:
+            return all(world.gather(True))
+        return all(world.gather(False))
+
+    def _join(
+        self, folder: str, endpoint: str | None, name: str, seed: int, is_fresh: bool
+    ) -> Seat:
+        if endpoint:
+            connection = Connection(
+                endpoint, name, _TIMEOUT, Credentials.of(None, None, None, None)
+            )
         elif "://" in folder:
             raise UnavailableError(f"{folder} is not on a disk; name one in SEEDBANK_ENDPOINT")
         else:
             self._embedded = Embedded(folder, *self._membership)
-            name, endpoint = "default", self._embedded.endpoint
-            credentials = self._embedded.credentials
-        name = os.environ.get("SEEDBANK_RUN") or name
-        connection = Connection(endpoint, name, _TIMEOUT, credentials)
+            connection = self._embedded.connect(name, _TIMEOUT)
         connection.server.connect()
         seat = Seat(connection, self._membership, launcher.node())
         try:
@@ -101,7 +126,15 @@ class Service:
         except AlreadyExistsError:
             # The job resumes where one with another seed has been.
             seat.join(seed, True, _TIMEOUT)
-        self._seat, self.run = seat, Run(seat, audit=True)
+        return seat
+
+    def _part(self, seat: Seat | None, *, is_orderly: bool) -> None:
+        if seat:
+            seat.connection.close(
+                quietly=self._has_warned or self._membership[0] > 0 or not self.is_there
+            )
+        if self._embedded:
+            self._embedded.close(waits=is_orderly)
 
     def _try(self, call: Callable[[], T]) -> tuple[T | None, str | None]:
         try:
@@ -112,8 +145,8 @@ class Service:
     def _warn(self, problem: str) -> None:
         if self._membership[0] == 0 and not self._has_warned:
             warn(
-                f"{problem}. The samples, the draws of the slots and the gradient sum do not depend "
-                "on it, but hosted and registered generators and the records for `seedbank diff` do"
+                f"{problem}. The samples, the draws and the gradient sum do not depend on it, but "
+                "hosted generators do, and so do the records that verify a resume"
             )
         self._has_warned = True
 

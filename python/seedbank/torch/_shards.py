@@ -49,6 +49,11 @@ def fsdp_modules(model: Any) -> list[Any]:
 
 
 def is_sharded(model: Any) -> bool:
+    is_spread = fsdp_modules(model) or any(map(is_dtensor, model.parameters()))
+    return bool(is_spread) or is_split_opaquely(model)
+
+
+def is_split_opaquely(model: Any) -> bool:
+    """Whether its library keeps to itself which part of a parameter a rank holds."""
     kinds = {kind.__name__ for it in model.modules() for kind in type(it).__mro__}
-    kinds |= {type(it).__name__ for it in model.parameters()}
-    return bool(kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor", "DeepSpeedEngine"})
+    return bool(kinds & {"FullyShardedDataParallel", "DeepSpeedEngine"})

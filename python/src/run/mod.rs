@@ -3,17 +3,17 @@
 mod checkpoints;
 mod generators;
 mod patience;
+mod records;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use pyo3::prelude::*;
-use seedbank::internal::{AuditRecord, Auditor};
+use seedbank::internal::Auditor;
 use seedbank::{Client, ClientBuilder};
 
-use crate::derive::Path;
 use crate::error::{Error, Result};
 use crate::process::{PerProcess, runtime, wait};
 
@@ -102,36 +102,6 @@ impl Run {
 
     fn delete(&self, py: Python<'_>) -> Result<()> {
         wait(py, self.run(py)?.delete())
-    }
-
-    fn record(
-        &self,
-        py: Python<'_>,
-        path: &Path,
-        source: &str,
-        fingerprint: &str,
-        made_at_ns: u64,
-        detail: &str,
-    ) -> Result<()> {
-        let record = AuditRecord::new(path.0.clone(), source, fingerprint)?.with_detail(detail)?;
-        self.handles(py)?
-            .auditor
-            .record(record.made_at(UNIX_EPOCH + Duration::from_nanos(made_at_ns)));
-        Ok(())
-    }
-
-    fn check(&self, py: Python<'_>) -> Result<()> {
-        Ok(self.handles.get(py).map_or(Ok(()), |handles| handles.auditor.check())?)
-    }
-
-    /// Returns whether the records were sent within `patience`.
-    fn flush(&self, py: Python<'_>, patience: f64) -> Result<bool> {
-        let Some(handles) = self.handles.get(py) else { return Ok(true) };
-        let patience = seconds(patience)?;
-        wait(py, async {
-            let flushed = tokio::time::timeout(patience, handles.auditor.flush()).await;
-            flushed.map_or(Ok(false), |outcome| outcome.map(|()| true))
-        })
     }
 
     fn close(&self, py: Python<'_>) -> Result<()> {

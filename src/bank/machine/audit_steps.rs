@@ -16,32 +16,35 @@ type Numbered = (Option<i128>, AuditStep);
 
 impl RunTransaction<'_, '_> {
     /// Also says whether any record has been dropped.
-    pub fn list_audit_steps(&self, request: &PageRequest) -> Result<(Page<Numbered>, bool)> {
-        self.header()?;
-        let summary = self.txn.get::<AuditSummary>(&self.row)?.unwrap_or_default();
+    pub fn list_audit_steps(
+        &self,
+        history: Option<u64>,
+        request: &PageRequest,
+    ) -> Result<(Page<Numbered>, bool)> {
+        let row = &self.history_row(history)?;
+        let summary = self.txn.get::<AuditSummary>(row)?.unwrap_or_default();
         let numbered = |(mut rest, digest): (Rest, AuditStep)| Ok((rest.step()?, digest));
         let page = match summary.steps {
-            Some(_) => self.txn.page(&self.row, request)?.try_map(numbered)?,
-            None => self.compute_digests(&request.start()?, request.length())?,
+            Some(_) => self.txn.page(row, request)?.try_map(numbered)?,
+            None => self.compute_digests(row, &request.start()?, request.length())?,
         };
         Ok((page, summary.incomplete))
     }
 
     /// First gives digests to the records that were stored without.
-    pub(super) fn audit_summary(&mut self) -> Result<AuditSummary> {
-        self.header()?;
-        let mut summary = self.txn.get::<AuditSummary>(&self.row)?.unwrap_or_default();
+    pub(super) fn audit_summary(&mut self, row: &RowKey) -> Result<AuditSummary> {
+        let mut summary = self.txn.get::<AuditSummary>(row)?.unwrap_or_default();
         if summary.steps.is_none() {
-            let digests = self.compute_digests(&[], usize::MAX)?.items;
-            digests.iter().for_each(|(step, digest)| self.txn.put(&self.row.step(*step), digest));
+            let digests = self.compute_digests(row, &[], usize::MAX)?.items;
+            digests.iter().for_each(|(step, digest)| self.txn.put(&row.step(*step), digest));
             summary.steps = Some(digests.len() as u64);
         }
         Ok(summary)
     }
 
-    fn compute_digests(&self, start: &[u8], most: usize) -> Result<Page<Numbered>> {
+    fn compute_digests(&self, row: &RowKey, start: &[u8], most: usize) -> Result<Page<Numbered>> {
         let mut page = Page::<Numbered> { items: Vec::new(), next_token: String::new() };
-        for found in self.txn.scan_from::<Audit>(&self.row, start) {
+        for found in self.txn.scan_from::<Audit>(row, start) {
             let record = audit_record(found?)?;
             let step = record.path.step();
             if page.items.last().is_none_or(|(last, _)| *last != step) {
@@ -104,7 +107,7 @@ impl AuditStep {
 }
 
 /// Runs from different releases are compared by this, so it never changes.
-fn hash(record: &AuditRecord) -> u64 {
+pub(super) fn hash(record: &AuditRecord) -> u64 {
     let place = xxh3_64(RowKey::default().scope(&record.path).tail(&record.source).as_bytes());
     record.fingerprints.iter().fold(place, |seed, it| xxh3_64_with_seed(it.as_bytes(), seed))
 }

@@ -144,12 +144,11 @@ impl RunTransaction<'_, '_> {
         let root_seed = root_seed.unwrap_or_else(|| self.random_seed());
         let empty =
             Snapshot::new(&self.name, None, system_time(self.now_ms), Contents::empty(root_seed));
-        let undo_label = self.restore(empty, &BTreeMap::new())?;
+        let history = self.random_token();
+        let undo_label = self.restore_into(history, empty, &BTreeMap::new())?;
         if let Some(undo_label) = &undo_label {
             self.set_snapshots_aside(undo_label)?;
         }
-        // A diff would take the old history's records for the new one's.
-        self.clear_audit()?;
         let attachments = vec![Attachment::default(); members];
         Ok(Resumption { root_seed, attachments, undo_label, ..Resumption::default() })
     }

@@ -9,6 +9,7 @@ mod checkpoints;
 mod cut;
 mod devices;
 mod generators;
+mod histories;
 mod overlay;
 mod page;
 mod records;
@@ -18,6 +19,7 @@ mod seeding;
 mod sessions;
 mod snapshots;
 mod states;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod transaction;
@@ -169,7 +171,7 @@ impl RunTransaction<'_, '_> {
         self.txn.assert(snapshots == header.snapshot_count, "a run counts its snapshots")?;
         self.txn.delete_under::<SnapshotChunk>(&self.row)?;
         self.txn.delete_under::<MemberReply>(&self.row)?;
-        self.clear_audit()?;
+        self.delete_histories()?;
         self.txn.delete::<Header>(&self.row);
         Ok(())
     }

@@ -1,10 +1,13 @@
 //! What is stored, as protobuf messages. These bytes outlive releases: add fields and tables,
-//! and never renumber or reuse one. Each comment gives the record's row key after the run's name.
+//! and never renumber or reuse one. Each comment gives the record's row key after the run's name,
+//! or for the tables of the audit, after the history.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use prost::Message;
+
+use crate::wire::pb;
 
 pub trait Record: Message + Default {
     /// The first byte of the keys of all such records.
@@ -26,12 +29,17 @@ tables! {
     b'f' => AuditStep,
     b'g' => Generator,
     b'h' => Header,
+    b'i' => History,
+    b'j' => HistoryCut,
     b'k' => Key,
     b'l' => Label,
     b'm' => MemberReply,
     b'n' => Node,
     b'p' => RetiredPrefix,
     b's' => Counter,
+    b't' => StepPiece,
+    b'u' => TensorNames,
+    b'v' => Attempt,
     b'x' => SessionCount,
     b'y' => Session,
     b'z' => Receipt,
@@ -54,6 +62,9 @@ pub struct Header {
     /// The number of the newest stored snapshot.
     #[prost(uint64, tag = "6")]
     pub last_snapshot: u64,
+    /// The id of the audit's current history.
+    #[prost(fixed64, tag = "7")]
+    pub history: u64,
 }
 
 /// Nothing more. Decides the seed of a device on its first use.
@@ -278,4 +289,64 @@ pub struct AuditSummary {
     pub fold_from: Option<Vec<u8>>,
     #[prost(bool, tag = "5")]
     pub has_folded: bool,
+}
+
+/// The history's id. It is absent while the history is current and has no training step.
+#[derive(Message)]
+pub struct History {
+    /// The step after the last one.
+    #[prost(uint64, tag = "1")]
+    pub steps: u64,
+    /// Of the pieces that are not folded.
+    #[prost(uint64, tag = "2")]
+    pub bytes: u64,
+    /// The step from which pieces are folded next.
+    #[prost(uint64, optional, tag = "3")]
+    pub fold_from: Option<u64>,
+    #[prost(uint64, tag = "4")]
+    pub set_aside_at_ms: u64,
+    /// Says which were set aside earlier, as a clock cannot be trusted to.
+    #[prost(uint64, tag = "5")]
+    pub number: u64,
+    /// The run's, when it was set aside.
+    #[prost(fixed64, tag = "6")]
+    pub root_seed: u64,
+}
+
+/// The time at which a snapshot was cut in this history. It outlasts the stored snapshot.
+#[derive(Message)]
+pub struct HistoryCut {}
+
+/// The step, the kind of state or 0, and the group of members.
+#[derive(Message)]
+pub struct StepPiece {
+    #[prost(message, required, tag = "1")]
+    pub piece: pb::StepPiece,
+    /// A hash of each part that has been joined, so that a retry adds nothing.
+    #[prost(fixed64, repeated, tag = "2")]
+    pub parts: Vec<u64>,
+}
+
+/// The list's id.
+#[derive(Message)]
+pub struct TensorNames {
+    #[prost(message, repeated, tag = "1")]
+    pub names: Vec<pb::TensorName>,
+}
+
+/// The attempt's id.
+#[derive(Message)]
+pub struct Attempt {
+    /// Higher for one that began later.
+    #[prost(uint64, tag = "1")]
+    pub number: u64,
+    #[prost(uint64, tag = "2")]
+    pub first_step: u64,
+    #[prost(message, optional, tag = "3")]
+    pub start: Option<pb::Start>,
+    /// The members that have sent their last record, in order.
+    #[prost(uint32, repeated, tag = "4")]
+    pub ended: Vec<u32>,
+    #[prost(uint64, tag = "5")]
+    pub ended_at_step: u64,
 }

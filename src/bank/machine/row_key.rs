@@ -18,7 +18,11 @@ const INTEGER: u8 = 1;
 const TEXT: u8 = 2;
 
 #[derive(Clone, Default, PartialEq)]
-pub struct RowKey(Buffer);
+pub struct RowKey {
+    bytes: Buffer,
+    /// The rows of a named history lie in the table with the capital letter.
+    is_in_history: bool,
+}
 
 /// A reservation makes two dozen of these, nearly always short enough for the stack.
 pub type Buffer = SmallVec<[u8; 96]>;
@@ -28,17 +32,22 @@ impl RowKey {
         Self::default().text(name)
     }
 
+    /// Where a run keeps the audit of a history. That of history 0 lies right under its name.
+    pub fn history(&self, id: u64) -> Self {
+        if id == 0 { self.clone() } else { Self { is_in_history: true, ..self.number(id) } }
+    }
+
     pub fn text(&self, text: &str) -> Self {
-        Self(concat([&self.0, text.as_bytes(), b"\0"]))
+        self.with(concat([&self.bytes, text.as_bytes(), b"\0"]))
     }
 
     /// A last part with no terminator, so that a prefix of the text is a prefix of the row key.
     pub fn tail(&self, text: &str) -> Self {
-        Self(concat([&self.0, text.as_bytes()]))
+        self.with(concat([&self.bytes, text.as_bytes()]))
     }
 
     pub fn number(&self, number: impl Into<u64>) -> Self {
-        Self(concat([&self.0, &number.into().to_be_bytes()]))
+        self.with(concat([&self.bytes, &number.into().to_be_bytes()]))
     }
 
     pub fn generator(&self, kind: &GeneratorKind) -> Self {
@@ -65,26 +74,26 @@ impl RowKey {
 
     fn scope_element(mut self, element: Option<PathElement>) -> Self {
         match element {
-            None => self.0.push(END),
+            None => self.bytes.push(END),
             // Nine bytes hold the range of both i64 and u64, once it starts at 0.
             Some(PathElement::Integer(value)) => {
-                self.0.push(INTEGER);
-                self.0.extend_from_slice(&(value - i128::from(i64::MIN)).to_be_bytes()[7..]);
+                self.bytes.push(INTEGER);
+                self.bytes.extend_from_slice(&(value - i128::from(i64::MIN)).to_be_bytes()[7..]);
             }
             Some(PathElement::Text(text)) => {
-                self.0.extend([&[TEXT], text.as_bytes(), b"\0"].concat())
+                self.bytes.extend([&[TEXT], text.as_bytes(), b"\0"].concat())
             }
         }
         self
     }
 
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 
     /// The whole row key of what a scan under this one found.
     pub fn join(&self, rest: &Rest) -> Self {
-        Self(concat([&self.0, rest.as_bytes()]))
+        self.with(concat([&self.bytes, rest.as_bytes()]))
     }
 
     /// What the row keys of all device generators start with.
@@ -93,7 +102,12 @@ impl RowKey {
     }
 
     pub fn in_table<R: Record>(&self) -> Buffer {
-        concat([&[R::TABLE], &self.0])
+        let table = if self.is_in_history { R::TABLE.to_ascii_uppercase() } else { R::TABLE };
+        concat([&[table], &self.bytes])
+    }
+
+    fn with(&self, bytes: Buffer) -> Self {
+        Self { bytes, is_in_history: self.is_in_history }
     }
 }
 

@@ -8,7 +8,9 @@ use super::records::{Header, Label, SnapshotChunk};
 use super::row_key::RowKey;
 use super::{Page, PageRequest, RunTransaction, system_time, unix_ms};
 use crate::base::error::{Result, ensure};
-use crate::base::limits::{NAME_BYTES, SNAPSHOT_FILE_BYTES, SNAPSHOTS_PER_RUN, UNDO_SNAPSHOTS};
+use crate::base::limits::{
+    EARLIER_CHECKPOINT_SETS, NAME_BYTES, SNAPSHOT_FILE_BYTES, SNAPSHOTS_PER_RUN, UNDO_SNAPSHOTS,
+};
 use crate::model::names::check_name;
 use crate::model::snapshot::Snapshot;
 use crate::model::{Attachment, SnapshotInfo};
@@ -60,6 +62,7 @@ impl RunTransaction<'_, '_> {
             return self.store_cut(label, Vec::new());
         };
         self.join(Some(cut.root_seed))?;
+        self.note_cut(cut.record.created_at_ms)?;
         self.store_prepared(label, cut)
     }
 
@@ -127,11 +130,24 @@ impl RunTransaction<'_, '_> {
         snapshot: Snapshot,
         rename_nodes: &BTreeMap<String, String>,
     ) -> Result<Option<String>> {
+        let (history, cut_at_ms) = (self.history_of(&snapshot)?, unix_ms(snapshot.created_at()));
+        let undo_label = self.restore_into(history, snapshot, rename_nodes)?;
+        self.abandon_audit_after(&self.row.history(history), cut_at_ms)?;
+        self.note_cut(cut_at_ms)?;
+        Ok(undo_label)
+    }
+
+    pub(super) fn restore_into(
+        &mut self,
+        history: u64,
+        snapshot: Snapshot,
+        rename_nodes: &BTreeMap<String, String>,
+    ) -> Result<Option<String>> {
         self.abandon_snapshots_after(&snapshot)?;
-        self.abandon_audit_after(unix_ms(snapshot.created_at()))?;
         let contents = snapshot.into_contents().with_nodes_renamed(rename_nodes)?;
         let overwritten = self.txn.get::<Header>(&self.row)?;
         let undo_label = overwritten.map(|old| self.store_undo(old.last_undo + 1)).transpose()?;
+        self.take_up(history)?;
         self.install(contents)?;
         let incarnation = self.random_token();
         self.update_header(|header| header.incarnation = incarnation)?;
@@ -155,7 +171,23 @@ impl RunTransaction<'_, '_> {
             let stored = renamed.to_stored().into();
             self.store_prepared(&new, PreparedCut { record, root_seed, stored })?;
         }
-        Ok(())
+        self.discard_old_checkpoints()
+    }
+
+    /// A job saves each checkpoint for itself. Plain snapshots are the user's, and stay.
+    fn discard_old_checkpoints(&mut self) -> Result<()> {
+        let mut by_start = BTreeMap::<u64, Vec<RowKey>>::new();
+        for (rest, record) in self.txn.scan::<Label>(&self.row)? {
+            let label = rest.clone().text()?;
+            let parted = label.strip_prefix(UNDO_PREFIX).and_then(|it| it.split_once(['/', '#']));
+            if let Some(Ok(start)) = parted.map(|(start, _)| start.parse())
+                && record.member_count > 0
+            {
+                by_start.entry(start).or_default().push(self.row.join(&rest));
+            }
+        }
+        let mut old = by_start.into_values().rev().skip(EARLIER_CHECKPOINT_SETS).flatten();
+        old.try_for_each(|row| self.discard_snapshot(&row))
     }
 
     /// What led up to `restored` stays in the history. If that is not stored here, nothing does.
@@ -189,6 +221,7 @@ impl RunTransaction<'_, '_> {
         attachments: Vec<Attachment>,
     ) -> Result<SnapshotInfo> {
         let cut = self.prepare_cut(label, attachments)?;
+        self.note_cut(self.now_ms)?;
         self.store_prepared(label, cut)
     }
 

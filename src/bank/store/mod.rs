@@ -26,7 +26,7 @@ pub use directory::{
 pub use embedded::EmbeddedStore;
 
 use crate::bank::machine::{Changes, Records};
-use crate::base::error::{Error, Result, error};
+use crate::base::error::{Error, ErrorKind, Result, error};
 
 /// The records as of one commit, which later ones leave alone.
 pub type View = Box<dyn Records + Send>;
@@ -65,12 +65,26 @@ pub trait Store: Send + 'static {
     fn close(&mut self) -> impl Future<Output = Result<()>> + Send;
 }
 
+const DAMAGED: &str = "is damaged";
+
+/// As opposed to a store that is in use, out of reach or of a newer format.
+fn is_damage(cause: &Error) -> bool {
+    cause.kind() == ErrorKind::Storage && cause.to_string().contains(DAMAGED)
+}
+
+/// What is wrong with a store that no server is using, if it is damaged.
+pub fn damage_in(directory: &Path) -> Option<Error> {
+    EmbeddedStore::open_read_only(directory).err().filter(is_damage)
+}
+
+/// For an operator. A job's own server has another way on.
+pub fn with_remedy(cause: Error) -> Error {
+    let remedy = "start on an empty data directory and restore from snapshot files";
+    if is_damage(&cause) { error!(Storage, "{cause}; {remedy}") } else { cause }
+}
+
 fn damaged(file: &Path, how: impl Display) -> Error {
-    error!(
-        Storage,
-        "{} is damaged: {how}; start on an empty data directory and restore from snapshot files",
-        file.display()
-    )
+    error!(Storage, "{} {DAMAGED}: {how}", file.display())
 }
 
 fn failed(action: &str, file: &Path, cause: impl Display) -> Error {

@@ -62,7 +62,7 @@ pub fn all(
         .with(DeviceServiceServer::new(service.clone()).max_decoding_message_size(most))
         .with(SnapshotServiceServer::new(service.clone()).max_decoding_message_size(most))
         .with(CheckpointServiceServer::new(service.clone()))
-        .with(AuditServiceServer::new(service.clone()))
+        .with(AuditServiceServer::new(service.clone()).max_decoding_message_size(most))
         .with(DerivationServiceServer::new(service.clone()))
         .with(SampleServiceServer::new(service.clone()))
         .with(RunServiceServer::new(service.clone()))

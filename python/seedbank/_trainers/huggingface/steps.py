@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from seedbank._trainers.huggingface import rollouts, saving
 from seedbank._trainers.huggingface.library import accelerate
 from seedbank._trainers.job import Job
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
@@ -22,11 +23,12 @@ from seedbank.torch._data.step import Position, Step
 
 
 class Steps:
-    def __init__(self, trainer: Any, job: Job) -> None:
+    def __init__(self, trainer: Any, job: Job, *, generates: bool) -> None:
         self.ends_a_batch = False
         """Whether the `on_substep_end` that is being called is one that the user is to see."""
         self._trainer = trainer
         self._job = job
+        self._generates = generates
         self._epoch: Iterator[Step] | None = None
         self._step: Step | None = None
         self._passes_made = self._passes_due = 0
@@ -37,7 +39,12 @@ class Steps:
     def begin_epoch(self, state: Any, control: Any) -> None:
         if self._job.plan:
             self._epoch = self._job.read(self._position_at(state.global_step))
-            if state.global_step >= state.max_steps:
+            is_over = (
+                self._job.resume
+                and not self._job.has_updated
+                and saving.has_stopped_early(self._trainer)
+            )
+            if is_over or state.global_step >= state.max_steps:
                 # From a job's last checkpoint, the stock loop would take one step more.
                 self._epoch, control.should_training_stop = iter(()), True
 
@@ -60,6 +67,8 @@ class Steps:
         self._batch_ends = collections.Counter(ends)
         batches = (accelerate.utils.send_to_device(it.batch, device) for it in step.passes)
         with self._as_on_one_rank(step):
+            if self._generates:
+                return rollouts.generate(trainer, step, list(batches)), None
             samples, items = stock(batches, len(step.passes), device)
             if job.sum and items is not None and step.passes[-1].is_spare:
                 items = items - trainer._get_num_items_in_batch(samples[-1:], device)
@@ -77,7 +86,10 @@ class Steps:
             raise bypassed("a batch was loaded")
         current = step.passes[self._passes_made]
         computing = job.sum.computing(step, current) if job.sum else contextlib.nullcontext()
-        with computing, self._as_on_one_rank(step), self._without_spare_ranks(step):
+        generated = (
+            rollouts.computing(self._trainer, step) if self._generates else contextlib.nullcontext()
+        )
+        with computing, generated, self._as_on_one_rank(step), self._without_spare_ranks(step):
             job.enter_model(step, current, inputs)
             try:
                 loss = stock(model, inputs, *more, **keywords)
@@ -85,7 +97,7 @@ class Steps:
                 # The trainer may try again with smaller batches.
                 job.leave(error)
                 raise
-            job.watch.loss(loss)
+            job.watch.loss(loss, step.slots if job.sum else self._passes_due)
             job.leave()
         self._passes_made += 1
         if self._passes_made == self._passes_due:

@@ -15,18 +15,16 @@ from typing import Any
 
 import torch
 
-from seedbank._base import world
-from seedbank._trainers.huggingface import checkpoints
+from seedbank._trainers.huggingface import checkpoints, rollouts, saving
 from seedbank._trainers.huggingface.library import transformers
+from seedbank._trainers.huggingface.settings import settings_of
 from seedbank._trainers.huggingface.steps import Steps
-from seedbank._trainers.job import Job, Options
+from seedbank._trainers.job import Job, Options, Trained
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan, largest_batch_size
+from seedbank._trainers.resume import Resume
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._shards import fsdp_modules
-
-_SETTINGS = ["data_seed", "bf16", "fp16", "gradient_checkpointing", "torch_compile", "optim"]
-_SETTINGS += ["learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm"]
 
 
 class Training:
@@ -43,7 +41,12 @@ class Training:
         self._options = options
         self._rounds = rounds
         self._checkpoint = checkpoint
-        self._saved = checkpoints.read(checkpoint) if checkpoint else None
+        self._exactness = options.exactness()
+        self._resume = None
+        if checkpoint:
+            self._resume = Resume(
+                checkpoints.read(checkpoint), self._exactness, trainer.args.process_index
+            )
         self._trial = trial
         self._accumulation = trainer.args.gradient_accumulation_steps
         self._last_prepared: tuple[Any, Any] = None, None
@@ -51,10 +54,13 @@ class Training:
         self._steps: Steps | None = None
         self._during_attempt = contextlib.ExitStack()
         self._saved_step: int | None = None
+        self._signal_saves = saving.SignalSaves(trainer)
+        self._why_not_generated: str | None = None
+        self._until_end = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        trainer, error = self._trainer, None
+        trainer = self._trainer
         with (
             overridden(trainer, seedbank_run=None),
             overridden(trainer.args, gradient_accumulation_steps=self._accumulation),
@@ -67,20 +73,36 @@ class Training:
                 _update_auto_batch_size=self._update_auto_batch_size,
                 _save_checkpoint=self._save_checkpoint,
                 _load_rng_state=self._load_rng_state,
+                _load_callback_state=self._load_callback_state,
+                _issue_warnings_after_load=self._issue_warnings_after_load,
+                get_train_dataloader=self._get_train_dataloader,
             ),
+            self._signal_saves.deferred(),
             self._during_attempt,
+            self._until_end,
         ):
             try:
                 yield
-            except BaseException as raised:
-                error = raised
-                raise
             finally:
                 job, self._steps = self._job, None
                 if job and (job.has_updated or job.saved):
                     self._rounds[trainer.args.seed] = job.seed.round + 1
-                if job:
-                    job.close(error)
+
+    @property
+    def _output(self) -> Path:
+        return Path(self._trainer._get_output_dir(self._trial))
+
+    def _get_train_dataloader(self, stock: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        if not rollouts.generates(trainer):
+            return stock()
+        size = trainer._train_batch_size
+        global_batch = self._the_job().count_slots(size, self._accumulation) * size
+        self._why_not_generated = rollouts.why_not_by_slots(trainer, global_batch)
+        if self._why_not_generated or self._why_not_ours(None):
+            return stock()
+        with rollouts.loading(trainer, global_batch):
+            return stock()
 
     def _update_auto_batch_size(self, stock: Callable[..., Any], size: int) -> Any:
         total = self._options.global_batch_size
@@ -101,12 +123,11 @@ class Training:
     ) -> Any:
         trainer, (prepared, plain) = self._trainer, self._last_prepared
         plain = plain if prepared is loader else loader
-        # Made late, since a hyperparameter search sets the seed inside `train`.
-        job = self._job = self._job or self._make_job()
+        job = self._the_job()
         plan = job.lay_out(
             plain,
             self._accumulation,
-            why_not_ours=self._why_not_ours(plain),
+            why_not_ours=self._why_not_generated or self._why_not_ours(plain),
             data_seed=args.data_seed,
             is_sharded=trainer.accelerator.is_fsdp2 or bool(fsdp_modules(trainer.model)),
         )
@@ -144,6 +165,8 @@ class Training:
 
         job, steps = self._job, self._steps
         if event == "on_train_begin":
+            if job:
+                job.note_loaded(self._trainer.model_wrapped, [self._trainer.optimizer])
             control = call_callbacks()
             self._start()
         elif not (job and steps):
@@ -161,6 +184,10 @@ class Training:
             steps.after_step(state)
             control = call_callbacks()
             job.watch.weights()
+            self._signal_saves.after_step(control)
+            if job.rehearsal:
+                control.should_save = job.rehearsal.saves_after(state.global_step, state.max_steps)
+                job.rehearsal.stop_if_over(state.global_step)
         elif event == "on_save" and self._saved_step != state.global_step:
             raise bypassed("a checkpoint was saved")
         elif event != "on_substep_end" or steps.ends_a_batch or not job.plan:
@@ -175,34 +202,84 @@ class Training:
         why = "DeepSpeed adds the gradients itself" if trainer.is_deepspeed_enabled else None
         # The stock loop does that too, and BatchNorm has running statistics only then.
         trainer.model_wrapped.train()
+        with self._with_users_accumulation():
+            settings = settings_of(trainer)
+        step = trainer.state.global_step
         job.start(
-            trainer.model_wrapped, args.device, why, {it: getattr(args, it) for it in _SETTINGS}
+            Trained(
+                model=trainer.model_wrapped,
+                optimizers=[trainer.optimizer],
+                device=args.device,
+                step=step,
+                settings=settings,
+                logs_from=1,
+                why_not_summed=why,
+            )
         )
+        job.on_branch = self._disown_checkpoints
+        self._disown_checkpoints()
         self._during_attempt.close()
-        self._steps = steps = Steps(trainer, job)
+        self._steps = steps = Steps(
+            trainer, job, generates=bool(job.plan) and rollouts.generates(trainer)
+        )
         enter = self._during_attempt.enter_context
         enter(wrapped(trainer, get_batch_samples=steps.get_batch_samples))
         enter(wrapped(trainer, training_step=steps.training_step))
         enter(wrapped(trainer.accelerator, clip_grad_norm_=steps.clip_grad_norm_))
 
+    def _disown_checkpoints(self) -> None:
+        """Those of other histories, so that `resume_from_checkpoint=True` finds this job's."""
+        job, step = self._the_job(), self._trainer.state.global_step
+        kept = {job.history, job.saved.history} if job.saved else set()
+
+        def is_own(saved_step: int, history: str | None) -> bool:
+            is_resumed = (
+                self._checkpoint
+                and Path(self._checkpoint).resolve()
+                == (self._output / f"checkpoint-{saved_step}").resolve()
+            )
+            return (
+                bool(is_resumed)
+                or history == job.history
+                or (history in kept and saved_step <= step)
+            )
+
+        if self._trainer.args.should_save:
+            checkpoints.keep_only(self._output, is_own)
+
     def _save_checkpoint(self, stock: Callable[..., Any], model: Any, trial: Any) -> Any:
         """`on_save` would come too late: the checkpoint already counts as whole."""
-        trainer, args, step = self._trainer, self._trainer.args, self._trainer.state.global_step
-        if self._job and not args.save_only_model:
-            # A save on a signal is not announced, and may be on some ranks only.
-            is_announced = trainer.control.should_save
-            saved = self._job.save(step, all_ranks_save=is_announced)
-            saved = world.broadcast(saved) if args.save_on_each_node and is_announced else saved
-            if args.should_save:
-                checkpoints.begin(Path(trainer._get_output_dir(trial), f"checkpoint-{step}"), saved)
-        self._saved_step = step
+        trainer, job = self._trainer, self._job
+        step = self._saved_step = trainer.state.global_step
+        if job and job.rehearsal:
+            if not job.rehearsal.saves_after(step, trainer.state.max_steps):
+                return None
+            if job.member == 0:
+                job.rehearsal.report(checkpoint=str(self._output / f"checkpoint-{step}"))
         with self._with_users_accumulation():
-            return stock(model, trial)
+            if not job:
+                return stock(model, trial)
+            return saving.save(trainer, job, self._output, lambda: stock(model, trial))
+
+    def _load_callback_state(self, stock: Callable[[], None]) -> None:
+        saving.restore_callbacks(self._trainer)
+        stock()
+
+    def _issue_warnings_after_load(self, stock: Callable[[Any], None], result: Any) -> None:
+        """A checkpoint with no fingerprints can still show that its weights had other names."""
+        saved = self._resume and self._resume.saved
+        if self._resume and saved and not saved.proof and result.unexpected_keys and not self._job:
+            self._resume.depart(
+                f"the checkpoint has {len(result.unexpected_keys)} weights under names that the model "
+                f"lacks, such as {result.unexpected_keys[0]}, so they are not loaded; load it with "
+                "from_pretrained, and save it into the same folder with save_original_format=False"
+            )
+        stock(result)
 
     def _load_rng_state(self, stock: Callable[..., Any], checkpoint: Any) -> None:
         """A rank may have died while it wrote its file, which our draws do not depend on."""
         torn = pickle.UnpicklingError, EOFError, OSError, RuntimeError
-        with contextlib.suppress(*torn if self._saved else ()):
+        with contextlib.suppress(*torn if self._resume and self._resume.saved else ()):
             stock(checkpoint)
 
     @contextlib.contextmanager
@@ -220,21 +297,23 @@ class Training:
                     "training; call train again for each size"
                 )
 
-    def _make_job(self) -> Job:
+    def _the_job(self) -> Job:
+        """Made late, since a hyperparameter search sets the seed inside `train`."""
         trainer, args = self._trainer, self._trainer.args
-        job = Job(
-            self._options,
-            str(trainer._get_output_dir(self._trial)),
-            (args.process_index, args.world_size),
-            seed=args.seed,
-            round=self._rounds.get(args.seed, 0),
-            is_fresh=not self._checkpoint,
-            saved=self._saved,
-        )
-        trainer.seedbank_run = job.service.run
-        if self._checkpoint and self._saved is None:
-            job.say_checkpoint_is_stock()
-        return job
+        if not self._job:
+            self._job = Job(
+                self._options,
+                self._exactness,
+                str(trainer._get_output_dir(self._trial)),
+                (args.process_index, args.world_size),
+                seed=args.seed,
+                round=self._rounds.get(args.seed, 0),
+                resume=self._resume,
+                is_fresh=not self._resume,
+            )
+            self._until_end.enter_context(self._job.ending(lambda: trainer.state.global_step))
+            trainer.seedbank_run = self._job.service.run
+        return self._job
 
     def _global_batch(self, plan: Plan) -> int:
         return int(plan.layout.slots * self._trainer._train_batch_size)

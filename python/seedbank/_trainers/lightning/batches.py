@@ -9,6 +9,8 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from seedbank._trainers.job import Job
 from seedbank._trainers.lightning.fetcher import Batch, Fetcher
 from seedbank._trainers.lightning.logs import Logs
@@ -32,6 +34,7 @@ class Batches:
         self._logs = Logs(pl, trainer)
         self._running: Passes | None = None
         self._last_result: Any = None
+        self._has_entered_update = False
         self._during_batch = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -50,14 +53,31 @@ class Batches:
     def position(self) -> Position:
         assert self._job.plan
         steps = -(-self._batches_begun // self._job.plan.accumulation)
-        return Position(self._trainer.current_epoch, steps, self._step_number)
+        return Position(self._trainer.current_epoch, steps, self.steps_done)
+
+    @property
+    def steps_done(self) -> int:
+        """With manual optimization, `global_step` counts every optimizer's steps."""
+        loop = self._loop
+        return int(loop.global_step if self._is_automatic else loop.batch_progress.total.processed)
+
+    @property
+    def is_in_update(self) -> bool:
+        batches = self._loop.batch_progress.current
+        return self._has_entered_update and batches.processed < batches.ready
+
+    def note_loss(self, loss: Any) -> None:
+        """By now it is divided for the accumulation, and multiplied for half precision."""
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        factor = scaler.scale(loss.new_ones((), dtype=torch.float32)) if scaler else 1
+        self._job.watch.loss(loss, self._passes.divisor / factor)
 
     def enter_model(self, batch: Any) -> None:
         self._job.enter_model(self._passes.batch.step, self._passes.current, batch)
 
     def before_update(self, module: Any, optimizer: Any) -> None:
         self.require_computed()
-        job = self._job
+        job, self._has_entered_update = self._job, True
         # The module's own hook comes between ours and the clipping, and may change a gradient.
         amending = self._during_batch.enter_context(contextlib.ExitStack())
 
@@ -97,10 +117,11 @@ class Batches:
                 f"accumulate_grad_batches went from {job.plan.accumulation} to {accumulation} "
                 "during the fit; change it with a GradientAccumulationScheduler"
             )
+        self._has_entered_update = False
         with self._during_batch:
             try:
                 if not job.plan:
-                    step = job.stock_step(self._step_number, accumulation)
+                    step = job.stock_step(self.steps_done, accumulation)
                     self._run(Batch(step, [step.passes[self._batches_begun % accumulation]]), None)
                 stock(fetcher)
             except BaseException as error:
@@ -114,7 +135,7 @@ class Batches:
         job, trainer, first = self._job, self._trainer, batch.passes[0]
         if not self._is_forward_only:
             # A module's own `optimizer_step` may move that on by more or less than one.
-            batch.step = dataclasses.replace(batch.step, number=self._step_number)
+            batch.step = dataclasses.replace(batch.step, number=self.steps_done)
         if job.sum and not first.is_first:
             job.sum.buffers.accept()
         theirs = [it for it in trainer.callbacks if it is not self._our_callback]
@@ -173,12 +194,6 @@ class Batches:
     @property
     def _batches_begun(self) -> int:
         return int(self._loop.batch_progress.current.ready)
-
-    @property
-    def _step_number(self) -> int:
-        """With manual optimization, `global_step` counts every optimizer's steps."""
-        loop = self._loop
-        return int(loop.global_step if self._is_automatic else loop.batch_progress.total.completed)
 
     @property
     def _is_automatic(self) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from seedbank._trainers.lightning.fit import KEY, Fit
+from seedbank._trainers.lightning.checkpoints import KEY
+from seedbank._trainers.lightning.fit import Fit
 from seedbank._trainers.overriding import bypassed
 
 
@@ -42,7 +43,7 @@ class Hooks:
         self._fitting.batches.enter_model(batch)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
-        self._fitting.job.watch.loss(loss)
+        self._fitting.batches.note_loss(loss)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         self._fitting.batches.before_update(module, optimizer)
@@ -52,6 +53,15 @@ class Hooks:
             self._fitting.batches.require_computed()
         self._fitting.job.watch.weights()
         self._fitting.batches.end(outputs, *batch)
+        self._fitting.after_batch()
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if self.fit:
+            self.fit.requeue.before_validation()
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self.fit:
+            self.fit.requeue.after_validation_batch()
 
     @property
     def _fitting(self) -> Fit:

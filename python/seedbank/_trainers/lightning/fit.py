@@ -8,26 +8,27 @@ its private loops are wrapped, for as long as the fit lasts.
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
+from seedbank._base import world
 from seedbank._run import Run
-from seedbank._trainers import loaders
-from seedbank._trainers.job import Job, Options
-from seedbank._trainers.lightning import progress
+from seedbank._trainers.job import Job, Options, Trained
+from seedbank._trainers.lightning import limits, progress
 from seedbank._trainers.lightning.batches import Batches
+from seedbank._trainers.lightning.checkpoints import KEY, peek
 from seedbank._trainers.lightning.fetcher import Fetcher
+from seedbank._trainers.lightning.folder import Folder
+from seedbank._trainers.lightning.rehearsing import Rehearsing
+from seedbank._trainers.lightning.requeue import Requeue
+from seedbank._trainers.lightning.settings import settings_of
 from seedbank._trainers.lightning.stand_in import StandIn
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan
-from seedbank.errors import InvalidArgumentError
+from seedbank._trainers.rehearsal import Rehearsal, rehearsed
+from seedbank._trainers.resume import Resume
 from seedbank.torch._shards import fsdp_modules
-
-KEY = "seedbank"
 
 
 def given_seed() -> int | None:
@@ -45,7 +46,14 @@ class Fit:
         self._loop = trainer.fit_loop
         self._job: Job | None = None
         self._batches: Batches | None = None
+        self._folder: Folder | None = None
+        self._checkpoint: tuple[Any, dict[str, Any]] | None = None
+        """The path of the one to resume, and the options for loading it."""
+        self._saved: dict[str, Any] = {}
+        self._is_restored = self._has_started = False
+        self._rehearsing: Rehearsing | None = None
         self._hooks = contextlib.ExitStack()
+        self.requeue = Requeue(trainer)
 
     @property
     def job(self) -> Job:
@@ -65,9 +73,12 @@ class Fit:
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        trainer, loop, error = self._trainer, self._loop, None
+        trainer, loop, rehearsal = self._trainer, self._loop, Rehearsal.current()
+        self._rehearsing = Rehearsing(self._pl, trainer, rehearsal) if rehearsal else None
         self._place_callback()
         with (
+            rehearsed(rehearsal),
+            self.requeue.deferred(),
             wrapped(loop._data_source, dataloader=self._take_over),
             wrapped(
                 loop,
@@ -82,27 +93,37 @@ class Fit:
                 reset=self._reset_batches,
                 on_run_start=self._seek,
             ),
-            wrapped(trainer, save_checkpoint=self._save_checkpoint),
+            wrapped(trainer, _run=self._run, save_checkpoint=self._save_checkpoint),
             wrapped(trainer.strategy, save_checkpoint=self._callback.check_saved),
             wrapped(trainer.precision_plugin, clip_grad_by_norm=self._clip_by_norm),
+            self._rehearsing.hooked() if self._rehearsing else contextlib.nullcontext(),
             self._hooks,
         ):
             try:
                 yield
-            except BaseException as raised:
-                error = raised
-                raise
             finally:
                 if self._job:
-                    self._callback.saved = self._state(all_ranks_save=False)
-                    self._job.close(error)
+                    # The weights may yet change before somebody saves them.
+                    self._callback.saved = self._state(is_regular=False) | {"proof": None}
 
     def save(self) -> dict[str, Any] | None:
         if not self._job:
             return None
         if is_regular := progress.is_between_batches(self._trainer):
             self._job.leave()
-        return self._state(all_ranks_save=is_regular)
+        return self._state(is_regular=is_regular)
+
+    def after_batch(self) -> None:
+        if not self._loop._should_accumulate():
+            self.requeue.after_step()
+            if self._rehearsing:
+                self._rehearsing.after_step(self.batches.steps_done)
+
+    def _run(
+        self, stock: Callable[..., Any], model: Any, ckpt_path: Any = None, **options: Any
+    ) -> Any:
+        self._checkpoint = (ckpt_path, options) if ckpt_path else None
+        return stock(model, ckpt_path=ckpt_path, **options)
 
     def _save_checkpoint(
         self, stock: Callable[..., None], *arguments: Any, **keywords: Any
@@ -112,14 +133,18 @@ class Fit:
             self._batches.end()
         stock(*arguments, **keywords)
 
-    def _state(self, *, all_ranks_save: bool) -> dict[str, Any]:
-        state = self.job.save(self._trainer.global_step, all_ranks_save=all_ranks_save)
-        if not self._plan:
-            return state | {"is_epoch_cut": False}
-        ended = progress.batches_into_step(self._loop.epoch_loop, self._plan.accumulation)
+    def _state(self, *, is_regular: bool) -> dict[str, Any]:
+        batches, plan, loaded_in = self.batches, self._plan, self._loop._last_train_dl_reload_epoch
+        state = self.job.save(
+            batches.steps_done, is_regular=is_regular, is_torn=batches.is_in_update
+        )
         return state | {
-            "is_epoch_cut": progress.is_epoch_cut(self._loop),
-            "batches_into_step": ended,
+            "folder": self._folder and self._folder.within_root,
+            "loaded_in_epoch": loaded_in if loaded_in >= 0 else None,
+            "is_epoch_cut": bool(plan) and progress.is_epoch_cut(self._loop),
+            "batches_into_step": progress.batches_into_step(
+                self._loop.epoch_loop, plan.accumulation if plan else 1
+            ),
         }
 
     @property
@@ -128,10 +153,22 @@ class Fit:
 
     def _setup_data(self, stock: Callable[[], None]) -> None:
         trainer = self._trainer
-        with overridden(trainer, limit_train_batches=trainer.limit_train_batches):
+        with (
+            overridden(trainer, limit_train_batches=trainer.limit_train_batches),
+            self._in_saved_epoch(),
+        ):
             stock()
         if isinstance(trainer.train_dataloader, StandIn):
             trainer.train_dataloader.is_open = True
+
+    def _in_saved_epoch(self) -> contextlib.AbstractContextManager[None]:
+        """A loader may depend on the epoch in which it is made, and that sets the next reload too."""
+        loop, loaded_in = self._loop, self._saved.get("loaded_in_epoch")
+        if not self._is_restored or self._has_started or not isinstance(loaded_in, int):
+            return contextlib.nullcontext()
+        if loop._last_train_dl_reload_epoch != loaded_in:
+            loop._combined_loader = None
+        return overridden(loop.epoch_progress.current, processed=loaded_in, completed=loaded_in)
 
     def _take_over(self, stock: Callable[[], Any]) -> Any:
         trainer, loader, limit = self._trainer, stock(), self._trainer.limit_train_batches
@@ -139,41 +176,24 @@ class Fit:
         plan = job.lay_out(
             loader,
             trainer.accumulate_grad_batches,
-            why_not_ours=self._why_not_ours(),
+            why_not_ours=limits.why_not_ours(self._pl, trainer),
             limit=limit,
             is_sharded=bool(fsdp_modules(trainer.lightning_module)),
+            is_as_saved=not self._has_started
+            and self._saved.get("loaded_in_epoch") in (None, trainer.current_epoch),
         )
         if not plan:
             return loader
-        self._check(plan, loader)
+        limits.check(trainer, plan, loader)
         if isinstance(limit, float) and plan.reader.count_slots() is not None:
             # We have taken the fraction, of all the ranks' slots. `_setup_data` puts it back.
             trainer.limit_train_batches = 1.0
         return StandIn(plan, loader)
 
-    def _check(self, plan: Plan, loader: Any) -> None:
-        trainer, ranks = self._trainer, plan.layout.members
-        would_shuffle = ranks > 1 and trainer._accelerator_connector.use_distributed_sampler
-        if would_shuffle and loaders.is_unshuffled(loader):
-            raise InvalidArgumentError(
-                "the training loader does not ask to be shuffled, yet Lightning shuffles it on "
-                "several devices and not on one, so say which is meant: give the loader "
-                "shuffle=True, or keep its order with Trainer(use_distributed_sampler=False)"
-            )
-        if plan.passes > 1 and not trainer.lightning_module.automatic_optimization:
-            raise InvalidArgumentError(
-                f"with manual optimization a rank has one slot in a step, and this global batch "
-                f"gives each of the {ranks} ranks {plan.passes}"
-            )
-        if trainer.strategy.handles_gradient_accumulation and plan.passes != plan.accumulation:
-            raise InvalidArgumentError(
-                f"under {type(trainer.strategy).__name__}, this global batch on {ranks} ranks "
-                f"needs accumulate_grad_batches={plan.passes}, not {plan.accumulation}"
-            )
-
     def _load_progress(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         stock(*arguments, **keywords)
-        if isinstance(saved := self._callback.saved, dict) and saved.get("is_epoch_cut"):
+        self._saved, self._is_restored = _as_dict(self._callback.saved), True
+        if self._saved.get("is_epoch_cut"):
             progress.reopen_epoch(self._loop)
 
     def _reset_epochs(self, stock: Callable[[], None]) -> None:
@@ -185,16 +205,26 @@ class Fit:
         loop, module = self._loop.epoch_loop, self._trainer.lightning_module
         if loop.restarting and self._plan and module.automatic_optimization:
             progress.recount_batches(loop, self._plan.accumulation)
-            ended = (self._callback.saved or {}).get("batches_into_step", 0)
+            ended = _as_dict(self._callback.saved).get("batches_into_step", 0)
             self.batches.ended_before_resume = min(ended, self._plan.accumulation - 1)
         stock()
 
     def _start(self, stock: Callable[[], None]) -> None:
         trainer, strategy = self._trainer, self._trainer.strategy
         self._place_callback()
+        self.job.note_loaded(strategy.model, trainer.optimizers)
         stock()
-        settings = {it: getattr(trainer, it) for it in ("precision", "gradient_clip_val")}
-        self.job.start(strategy.model, strategy.root_device, self._why_not_summed(), settings)
+        self._has_started = True
+        trained = Trained(
+            model=strategy.model,
+            optimizers=trainer.optimizers,
+            device=strategy.root_device,
+            step=self.batches.steps_done,
+            settings=settings_of(trainer),
+            logs_from=0,
+            why_not_summed=limits.why_not_summed(self._pl, trainer),
+        )
+        self.job.start(trained)
 
     def _run_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         self._place_callback()
@@ -219,50 +249,32 @@ class Fit:
         self._trainer.callbacks = callbacks
 
     def _make_job(self) -> Job:
-        trainer, saved = self._trainer, self._callback.saved
+        trainer, exactness, resume = self._trainer, self._options.exactness(), None
+        if self._checkpoint:
+            saved = self._callback.saved if trainer.ckpt_path else self._peek(*self._checkpoint)
+            resume, self._saved = Resume(saved, exactness, trainer.global_rank), _as_dict(saved)
+        self._folder = Folder(trainer, resume, self._saved.get("folder"))
         self._job = job = Job(
             self._options,
-            str(trainer.log_dir or trainer.default_root_dir),
+            exactness,
+            self._folder.path,
             (trainer.global_rank, trainer.world_size),
             seed=given_seed(),
             round=self.round,
-            is_fresh=not trainer.ckpt_path and trainer.global_step == 0,
-            saved=saved if trainer.ckpt_path else None,
+            resume=resume,
+            is_fresh=not resume and trainer.global_step == 0,
         )
         self.round = job.seed.round
+        self._hooks.enter_context(job.ending(lambda: self.batches.steps_done))
         self._batches = Batches(self._pl, trainer, job, self._callback)
         self._hooks.enter_context(self._batches.hooked())
-        if trainer.ckpt_path and saved is None:
-            job.say_checkpoint_is_stock()
         return job
 
-    def _why_not_ours(self) -> str | None:
-        pl, trainer = self._pl, self._trainer
-        replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-        if replicas != trainer.world_size:
-            return "tensor parallelism gives several ranks the same batch"
-        if isinstance(trainer.strategy, pl.strategies.XLAStrategy):
-            return "XLA has its own loader and its own sum"
-        if any(
-            isinstance(it, pl.callbacks.GradientAccumulationScheduler) for it in trainer.callbacks
-        ):
-            return "a GradientAccumulationScheduler changes the global batch"
-        if trainer.overfit_batches:
-            return "overfit_batches replaces the sampler"
-        signatures = importlib.import_module(f"{pl.__name__}.utilities.signature_utils")
-        step = trainer.lightning_module.training_step
-        if signatures.is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
-            return "training_step fetches its own batches"
-        return None
+    def _peek(self, path: Any, options: dict[str, Any]) -> Any:
+        """The loader can be asked for before the checkpoint is loaded, as FSDP2 does that late."""
+        is_first = self._trainer.is_global_zero
+        return world.broadcast(peek(self._trainer, path, **options).get(KEY) if is_first else None)
 
-    def _why_not_summed(self) -> str | None:
-        trainer, strategy = self._trainer, self._trainer.strategy
-        plain = self._pl.strategies.SingleDeviceStrategy, self._pl.strategies.DDPStrategy
-        is_known = isinstance(strategy, plain) or fsdp_modules(trainer.lightning_module)
-        if not is_known or strategy.handles_gradient_accumulation:
-            return f"{type(strategy).__name__} adds the gradients itself"
-        if not trainer.lightning_module.automatic_optimization:
-            return "with manual optimization, the module decides when gradients are added"
-        if any(isinstance(it, torch.optim.LBFGS) for it in trainer.optimizers):
-            return "LBFGS steers by the loss of one rank's slot"
-        return None
+
+def _as_dict(saved: Any) -> dict[str, Any]:
+    return saved if isinstance(saved, dict) else {}

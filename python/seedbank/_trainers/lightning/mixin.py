@@ -9,6 +9,8 @@ from seedbank._run import Run
 from seedbank._trainers.job import Options
 from seedbank._trainers.lightning.callback import Hooks
 from seedbank._trainers.lightning.fit import Fit, given_seed
+from seedbank._trainers.rehearsal import Rehearsal
+from seedbank.errors import InexactError
 
 _rounds: weakref.WeakKeyDictionary[Any, dict[int | None, int]] = weakref.WeakKeyDictionary()
 """By module and seed, how often it has been fitted. A second fit usually has a new trainer."""
@@ -26,17 +28,18 @@ class Mixin:
         fixed_sum: bool = True,
         reseed: Any = (),
         watch_every: int = 1,
+        exact: bool | None = None,
         **keywords: Any,
     ) -> None:
         super().__init__(**keywords)
-        self._seedbank_options = Options(global_batch_size, fixed_sum, reseed, watch_every)
+        self._seedbank_options = Options(global_batch_size, fixed_sum, reseed, watch_every, exact)
         self._seedbank_callback = self._Callback()
         self._seedbank_round = 0
         self._seedbank_fitted_here = False
 
     @property
     def seedbank_run(self) -> Run | None:
-        """During `fit`, from `on_train_start` on, unless there is no server."""
+        """During `fit`, from `on_train_start` on."""
         fit = self._seedbank_callback.fit
         return fit.run if fit else None
 
@@ -55,6 +58,8 @@ class Mixin:
             # The Tuner takes its steps back, and those of spawned processes are not counted here.
             if self.global_step or not self._seedbank_fitted_here:
                 rounds[seed] = self._seedbank_round + 1
+        if Rehearsal.current():
+            raise SystemExit
 
     def _fit_impl(self, *arguments: Any, **keywords: Any) -> None:
         # Unlike `fit`, this runs inside the processes that the strategy launches.
@@ -65,5 +70,16 @@ class Mixin:
         try:
             with fit.hooked():
                 super()._fit_impl(*arguments, **keywords)  # type: ignore[misc]
+        except InexactError:
+            _skip_saves_on_exception(self._pl, self)
+            raise
         finally:
             callback.fit, self._seedbank_round = None, fit.round
+
+
+def _skip_saves_on_exception(pl: Any, trainer: Any) -> None:
+    """Once, so that a refusal leaves every checkpoint as it was."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, pl.callbacks.Checkpoint):
+            own = vars(callback)
+            own["on_exception"] = lambda *_, own=own: own.pop("on_exception")

@@ -31,6 +31,8 @@ class Passes:
     ) -> None:
         self.batch = batch
         self.current = batch.passes[0]
+        self.divisor = 1
+        """Of the current pass's loss."""
         self.during_pass = contextlib.ExitStack()
         """A pass opens before its transfer, and closes after its backward pass."""
         self._trainer = trainer
@@ -103,6 +105,7 @@ class Passes:
                 divisor = job.plan.passes
                 for it in wrappers:
                     stack.enter_context(overridden(it, require_backward_grad_sync=current.is_last))
+            self.divisor = divisor
             result = self._divided(divisor, self._closure(make, batch))
             job.leave()
         return result

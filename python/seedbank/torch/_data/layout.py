@@ -4,9 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from seedbank._base.warning import warn
-from seedbank.errors import CheckpointError
-
 
 def share(slots: int, member: int, members: int) -> range:
     """Consecutive slots, so that a rank can add most of its own before it meets the others."""
@@ -46,29 +43,28 @@ class Layout:
         return [*own, *[min(own.stop, slots - 1)] * needs_spare]
 
 
-def check_resumable(saved: Mapping[str, Any], now: Mapping[str, Any], *, warns: bool) -> None:
+def why_not_resumable(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """Each has `slots`, and `batch_size` and `epoch_slots` where those are known."""
     are_sized = saved["batch_size"] and now["batch_size"]
     before, after = (it["slots"] * (it["batch_size"] if are_sized else 1) for it in (saved, now))
     if before != after:
         unit = "samples" if are_sized else "slots"
-        raise CheckpointError(
+        return (
             f"the checkpoint's global batch is {before} {unit} ({_describe(saved)}), and this "
             f"job's is {after} ({_describe(now)}); resume with the same global batch"
         )
-    if not warns:
-        return
     if saved["slots"] != now["slots"]:
-        warn(
+        return (
             f"a step was {_describe(saved)} and is now {_describe(now)}, so its draws and sums "
             "will not be those of an unbroken run; keep the batch size of a slot to get them"
         )
-    elif saved["epoch_slots"] != now["epoch_slots"]:
-        warn(
+    if saved["epoch_slots"] != now["epoch_slots"]:
+        return (
             f"an epoch had {saved['epoch_slots']} slots and now has {now['epoch_slots']}, so the "
             "samples will not be those of an unbroken run; resume with the same dataset, and a "
             "limit on its batches that leaves as many"
         )
+    return None
 
 
 def _describe(layout: Mapping[str, Any]) -> str:

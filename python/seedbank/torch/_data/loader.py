@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from seedbank._base import checked
-from seedbank._base.warning import warn
 from seedbank.errors import CheckpointError
-from seedbank.torch._data.layout import check_resumable
+from seedbank.torch._data.layout import why_not_resumable
 from seedbank.torch._data.reader import Reader
 from seedbank.torch._data.step import Position, Recorder, Scopes, Step
 from seedbank.torch._records.schedule import Schedule
@@ -75,7 +74,7 @@ class Loader:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on from there, on any number of ranks. Another global batch is refused."""
+        """Goes on from there, on any number of ranks. Another layout or seed is refused."""
         is_mapping = isinstance(state_dict, Mapping)
         if is_mapping and state_dict.get("format_version", 1) != _FORMAT_VERSION:
             raise CheckpointError("the loader's state is of a newer format; upgrade seedbank")
@@ -84,8 +83,8 @@ class Loader:
         position = [
             checked.integer(it, state_dict[it]) for it in ("epoch", "step_in_epoch", "step")
         ]
-        layout = self._reader.layout
-        check_resumable(state_dict, self._reader.describe(), warns=layout.member == 0)
+        if problem := why_not_resumable(state_dict, self._reader.describe()):
+            self._depart(problem)
         self._saved_seed = int(state_dict["seed"])
         self._position = Position(*position)
 
@@ -95,8 +94,11 @@ class Loader:
             self._has_started = True
         # Only now, since the run may have been restored after this loader was.
         saved, seed, self._saved_seed = self._saved_seed, self._reader.seed.value, None
-        if saved not in (None, seed) and self._reader.layout.member == 0:
-            warn(
+        if saved not in (None, seed):
+            self._depart(
                 f"the loader was saved with the seed {saved} and now has {seed}, so this epoch "
                 "will repeat some samples and miss others; resume with the same seed"
             )
+
+    def _depart(self, problem: str) -> None:
+        self._reader.exactness.breach_on_resume(problem, speaks=self._reader.layout.member == 0)

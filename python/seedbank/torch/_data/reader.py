@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from seedbank._base import world
-from seedbank._base.warning import warn
+from seedbank._base.exactness import Exactness
 from seedbank._local.scope import Seed, derive
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data.layout import Layout
@@ -22,11 +22,17 @@ class Reader:
     """Reads any epoch from any step on. It keeps no position."""
 
     def __init__(
-        self, source: Source, seed: Seed, layout: Layout, workers: Mapping[str, Any]
+        self,
+        source: Source,
+        seed: Seed,
+        layout: Layout,
+        workers: Mapping[str, Any],
+        exactness: Exactness,
     ) -> None:
         self.source = source
         self.seed = seed
         self.layout = layout
+        self.exactness = exactness
         self._has_probed = False
         self._tasks = _Tasks()
         options = {**workers, "in_order": True} if "in_order" in workers else dict(workers)
@@ -54,6 +60,8 @@ class Reader:
         """What is left of the epoch. Those steps that are `recorded` come with their contents."""
         seed, name, position, loaded = self.seed.value, self.source.name, start, []
         epoch = Epoch(seed, start.epoch, recorded.counted_from(start.epoch_began_at))
+        if not self._has_probed and (problem := self.source.why_order_may_change(epoch)):
+            self.exactness.breach(problem, speaks=self.layout.member == 0)
         self._tasks.listed = self.source.tasks(
             epoch, self.layout, start.step_in_epoch, probes=not self._has_probed
         )
@@ -91,6 +99,8 @@ class Reader:
             passes=passes,
             loader=self.source.name,
             scopes=scopes,
+            exactness=self.exactness,
+            position=position,
         )
 
     def _check(self, first: str | None, second: str | None) -> None:
@@ -115,8 +125,7 @@ class Reader:
                 "weights will depend on the number of ranks; build the same dataset on each, with "
                 "the same seed"
             )
-        if self.layout.member == 0:
-            warn(problem)
+        self.exactness.breach(problem, speaks=self.layout.member == 0)
 
     def _gather(self, value: Any) -> list[Any]:
         is_whole_group = world.membership() == (self.layout.member, self.layout.members)

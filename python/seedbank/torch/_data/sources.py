@@ -19,7 +19,6 @@ from seedbank import _native
 from seedbank._base import checked
 from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank._base.order import Order
-from seedbank._base.warning import warn
 from seedbank._local import libraries
 from seedbank._local.dataset import unkeyed
 from seedbank._local.scope import Scope
@@ -76,6 +75,9 @@ class Source:
         """Those of this rank, from step `start` of the epoch."""
         raise NotImplementedError
 
+    def why_order_may_change(self, epoch: Epoch) -> str | None:
+        return None
+
     def __getitem__(self, task: Any) -> Piece:
         raise NotImplementedError
 
@@ -129,8 +131,6 @@ class Indexed(Source):
         return self._slots_for(self.dataset if self.sampler is None else self.sampler)
 
     def tasks(self, epoch: Epoch, layout: Layout, start: int, probes: bool) -> Iterator[Any]:
-        if probes and self.sampler is not None:
-            self._check_sampler(epoch)
         first = start * layout.slots
         left = None if layout.limit is None else max(layout.limit - first, 0)
         batches = itertools.islice(self._batches(epoch, first), left)
@@ -195,13 +195,14 @@ class Indexed(Source):
             if len(listed) < _SAMPLER_CHUNK:
                 return
 
-    def _check_sampler(self, epoch: Epoch) -> None:
+    def why_order_may_change(self, epoch: Epoch) -> str | None:
         starts = (list(itertools.islice(self._sample(epoch), _SAMPLER_CHUNK)) for _ in range(2))
-        if len(set(map(fingerprint_of_object, starts))) > 1:
-            warn(
-                f"the sampler of loader {self.name!r} gave two orders for one epoch, so a resume "
-                "cannot repeat it; give its private generator to reseed=, or give it a set_epoch"
-            )
+        if self.sampler is None or len(set(map(fingerprint_of_object, starts))) == 1:
+            return None
+        return (
+            f"the sampler of loader {self.name!r} gave two orders for one epoch, so a resume "
+            "cannot repeat it; give its private generator to reseed=, or give it a set_epoch"
+        )
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from seedbank._base.exactness import Exactness
 from seedbank._local.scope import Scope
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
@@ -72,6 +73,8 @@ class Step:
     passes: Sequence[Pass] = dataclasses.field(repr=False)
     loader: str = dataclasses.field(repr=False)
     scopes: Scopes = dataclasses.field(repr=False)
+    exactness: Exactness = dataclasses.field(repr=False)
+    position: Position | None = dataclasses.field(default=None, repr=False)
     recorder: Recorder | None = dataclasses.field(default=None, repr=False)
     _updates: Iterator[int] = dataclasses.field(default_factory=itertools.count, repr=False)
 

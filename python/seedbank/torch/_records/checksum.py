@@ -1,14 +1,8 @@
-"""Fingerprints that are computed on each tensor's own device, and read only when they are sent.
-
-A tensor's 32-bit words are laid out in rows, and added modulo 2^64 with a random odd key for each
-column and each row. Integer sums are exact in any order, so every device gives the same result.
-"""
+"""Fingerprints that are computed on each tensor's own device, and read only when they are sent."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,39 +10,43 @@ import numpy as np
 import torch
 
 from seedbank import _native
-
-_SIDE = 2048
-"""Words in a row, and rows in a block. A GPU needs 32 MiB of spare memory for a block."""
-_KEYS = hashlib.shake_128(b"seedbank checksum 1").digest(12 * _SIDE)
-_COLUMN_KEYS = np.frombuffer(_KEYS[: 4 * _SIDE], np.uint32) | np.uint32(1)
-_ROW_KEYS = np.frombuffer(_KEYS[4 * _SIDE :], np.int64) | np.int64(1)
+from seedbank.torch._records import words
+from seedbank.torch._records.shards import Shards
+from seedbank.torch._shards import is_dtensor
 
 _PLAIN = {bool, int, float, complex, str, type(None)}
 _DEEPEST = 8
 
 
 class Checksum:
-    """Of tensors, arrays, images and plain values, in any nesting. `str` waits for the devices."""
+    """Of tensors, arrays, images and plain values, in any nesting. `int` waits for the devices.
 
-    def __init__(self, value: Any) -> None:
+    With `shards`, a `DTensor` counts as the whole tensor that it stands for.
+    """
+
+    def __init__(self, value: Any, shards: Shards | None = None) -> None:
         self._parts: list[Any] = []
+        self._shards = shards
         self._later: Checksum | None = None
         self.add(value)
 
-    def __str__(self) -> str:
+    def __int__(self) -> int:
         parts = [int(it) if isinstance(it, torch.Tensor) else it for it in self._parts]
-        first = _native.digest(repr(parts).encode())
-        later = str(self._later or first)
-        return first if later == first else f"{first} then {later}"
+        return _native.hash(repr(parts).encode())
+
+    def __str__(self) -> str:
+        return f"{int(self):016x}"
 
     def amend(self, value: Any) -> None:
-        """It counts only if it is not the first value again."""
-        self._later = Checksum(value)
+        self._later = Checksum(value, self._shards)
+
+    def amended(self) -> int | None:
+        return None if self._later is None else int(self._later)
 
     def add(self, value: Any) -> None:
         for leaf in leaves(value):
             if isinstance(leaf, torch.Tensor):
-                self._parts += _parts_of(leaf)
+                self._parts += _parts_of(leaf, self._shards)
             elif isinstance(leaf, np.ndarray | np.generic):
                 contents = repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes()
                 self._parts += leaf.dtype.str, leaf.shape, _native.digest(contents)
@@ -88,38 +86,10 @@ def is_readable(tensor: Any) -> bool:
     return not (is_wrapper or is_unusual or torch.nn.parameter.is_lazy(tensor))
 
 
-def _parts_of(tensor: Any) -> list[Any]:
+def _parts_of(tensor: Any, shards: Shards | None) -> list[Any]:
+    if shards and is_dtensor(tensor):
+        return [str(tensor.dtype), tuple(tensor.shape), *shards.block_sums(tensor)]
     if not is_readable(tensor):
         return [str(tensor.dtype)]
     with torch._C.DisableTorchFunctionSubclass():
-        blocks = _words_of(tensor.detach()).split(_SIDE * _SIDE)
-        sums = [(_sum_on_cpu if tensor.is_cpu else sum_on_device)(it) for it in blocks]
-        return [str(tensor.dtype), tuple(tensor.shape), *sums]
-
-
-def _words_of(tensor: Any) -> Any:
-    """In the order of the indices, however it is laid out, and padded with zeros."""
-    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
-    flat = tensor.resolve_conj().resolve_neg().contiguous()
-    data = flat.as_strided([flat.numel()], [1]).view(torch.uint8)
-    if len(data) % 4 or data.storage_offset() % 4 or data.data_ptr() % 4:
-        data = torch.cat([data, data.new_zeros(-len(data) % 4)])
-    return data.view(torch.int32)
-
-
-def _sum_on_cpu(words: Any) -> int:
-    # `Tensor.numpy` would forbid resizing the storage for good, which offloading relies on.
-    return _native.weighted_sum(np.from_dlpack(words), _COLUMN_KEYS, _ROW_KEYS)
-
-
-def sum_on_device(words: Any) -> Any:
-    column_keys, row_keys = _keys_on(words.device)
-    if short := -len(words) % _SIDE:
-        words = torch.cat([words, words.new_zeros(short)])
-    rows = (words.view(-1, _SIDE) * column_keys).sum(dim=1)
-    return (rows * row_keys[: len(rows)]).sum()
-
-
-@functools.cache
-def _keys_on(device: Any) -> list[Any]:
-    return [torch.from_numpy(it.astype(np.int64)).to(device) for it in (_COLUMN_KEYS, _ROW_KEYS)]
+        return [str(tensor.dtype), tuple(tensor.shape), *words.block_sums(tensor.detach())]

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from seedbank import _native
 from seedbank.torch._records.checksum import Checksum
 
 _NAMED_SAMPLES = 256
-_DETAIL_BYTES = 4096
 
 
 class Contents:
@@ -34,10 +34,14 @@ class Contents:
         batch = collate(samples)
         return batch, cls(batch, indices, checksums)
 
-    def __str__(self) -> str:
-        """The record's detail, from which a diff names the sample."""
-        text = " ".join(f"{index}={it!s:.6}" for index, it in zip(self._indices, self._samples))
-        return text.encode()[:_DETAIL_BYTES].decode(errors="ignore")
+    def add_to(self, place: tuple[str, int, int, int], part: _native.StepRecord) -> None:
+        are_numbers = all(it.isdecimal() and len(it) < 20 for it in self._indices)
+        samples = ([*map(int, self._indices)], []) if are_numbers else ([], self._indices)
+        part.add_data(place, int(self.checksum), samples, [*map(int, self._samples)])
+
+    def of_samples(self) -> int:
+        """A checksum that the collator has no part in."""
+        return int(Checksum([self._indices, [*map(int, self._samples)]]))
 
 
 def _as_word(index: Any) -> str:

@@ -5,17 +5,12 @@ from typing import Any
 import torch
 
 from seedbank.torch._records.checksum import is_readable
+from seedbank.torch._records.words import as_bytes
 
 
 def is_dense(tensor: Any) -> bool:
     """Whether it is a tensor whose bytes are all there is to it."""
     return torch.is_tensor(tensor) and is_readable(tensor) and tensor.layout == torch.strided
-
-
-def as_bytes(tensor: Any) -> Any:
-    """In the order of its indices. They are its own memory where that is laid out so."""
-    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return plain.as_strided([plain.numel()], [1]).view(torch.uint8)
 
 
 def are_equal(first: Any, second: Any) -> bool:

@@ -34,8 +34,7 @@ class GradientSum:
         if scaler is not None:
             # It makes its scale on first use, which a rank with no slot would never get to.
             scaler.scale(torch.zeros((), device=next(model.parameters()).device))
-        if self._sum.ranks.own == 0 and (caveat := sync_batch_norm_caveat(model)):
-            warn(caveat)
+        self._has_looked = False
 
     def over(self, step: Step) -> Iterator[Any]:
         """Yields this rank's batches, each inside its slot's scope, for a forward and backward pass.
@@ -69,6 +68,9 @@ class GradientSum:
 
     def _check(self, step: Step) -> None:
         layout = self._sum.layout
+        if not self._has_looked and (caveat := sync_batch_norm_caveat(self._model)):
+            step.exactness.breach(caveat, speaks=layout.member == 0)
+        self._has_looked = True
         if list(step.batches) != list(layout.share(step.slots)):
             raise InvalidArgumentError(
                 f"rank {layout.member} of {layout.members} was given slots {list(step.batches)} of "

@@ -25,7 +25,7 @@ def why_not_summable(model: Any) -> str | None:
 
 def sync_batch_norm_caveat(model: Any) -> str | None:
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.SyncBatchNorm):
+        if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
             return (
                 f"{name} is a SyncBatchNorm, which normalizes over whichever slots run side by "
                 "side, so the weights depend on the number of ranks; a plain BatchNorm's do not"

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from seedbank._base import world
-from seedbank.torch._sum.bits import as_bytes, is_dense
+from seedbank.torch._records.words import as_bytes
+from seedbank.torch._sum.bits import is_dense
 
 
 class Ranks:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing.util
 import numbers
+import sys
+import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,17 +18,27 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from seedbank._base import world
+from seedbank._base.exactness import Exactness
 from seedbank._base.warning import warn
+from seedbank._client.history import History
+from seedbank._client.seat import Seat
 from seedbank._local.scope import Auditor, Scope, Seed
+from seedbank._native import TensorsKind
 from seedbank.torch._hook import Hook
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
-from seedbank.torch._watch.watch import Watch, shortened
+from seedbank.torch._records.state import State, printable
+from seedbank.torch._shards import is_sharded
+from seedbank.torch._watch import settings
+from seedbank.torch._watch.attempt import Attempt
+from seedbank.torch._watch.proof import Proof
+from seedbank.torch._watch.watch import Watch
 
 
 class LoopWatch(Watch):
     def __init__(
-        self, auditor: Auditor, model: Any, optimizer: Any, membership: tuple[int, int], every: int
+        self, seat: Seat, exactness: Exactness, model: Any, optimizer: Any, every: int
     ) -> None:
         # Accelerate's wrapper has no hooks of its own.
         optimizer = getattr(optimizer, "optimizer", optimizer)
@@ -35,9 +49,19 @@ class LoopWatch(Watch):
                 f"expected a torch module and its optimizer, not {type(model).__name__} and "
                 f"{type(optimizer).__name__}"
             )
-        settings = {"optimizer": type(optimizer).__name__, "lr": optimizer.defaults.get("lr")}
-        super().__init__(auditor, model, membership, Schedule.of(every), settings)
+        schedule, history = Schedule.of(every), History(seat.connection)
+        self._new_attempt = functools.partial(
+            Attempt, history, seat.membership, exactness, every=every
+        )
+        super().__init__(seat.connection, self._new_attempt(), model, seat.membership, schedule)
+        self._checkpoints = seat.checkpoints
+        # Loading a state may add to these.
+        self._settings = {"optimizer": type(optimizer).__name__, **optimizer.defaults}
         self._optimizer = optimizer
+        self._optimizers = weakref.WeakKeyDictionary({optimizer: None})
+        """With any other that has updated the model, in order."""
+        self._first_state: tuple[int, State] | None = None
+        """Before the first forward pass."""
         self._loader_scopes: set[str] = set()
         self._is_in_loader_slot = self._is_at_loader_slot = self._follows_loader = False
         self._is_in_forward = self._is_in_backward = self._has_hooks = self._has_warned = False
@@ -54,16 +78,67 @@ class LoopWatch(Watch):
         stock = torch.autograd.backward
         torch.autograd.backward = functools.wraps(stock)(functools.partial(self._backward, stock))
         self._hooks.callback(setattr, torch.autograd, "backward", stock)
+        seat.checkpoints.observer = self
+        # Before the last records are sent, which is at priority 0.
+        at_exit = multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=1)
+        self._hooks.callback(at_exit.cancel)
 
-    def close(self) -> None:
+    def finish(self, *, is_orderly: bool, is_together: bool = True) -> None:
         self._hooks.close()
-        self._note_skipped_update()
-        self._send()
-        super().close()
+        self._checkpoints.observer = None
+        if is_orderly and self._trained_step is not None:
+            self._note_skipped_update()
+            self._send()
+            end = self._trained_step + 1
+            if not is_sharded(self._model) or (is_together and world.membership()):
+                self.note_state(end, TensorsKind.END_STATE, self.state([*self._optimizers]))
+            self.attempt.end(end)
+        elif is_orderly:
+            self._send()
+            self.attempt.abandon()
+        self.close()
+
+    def checkpointing(self) -> dict[str, Any] | None:
+        if self._trained_step is None or self._awaits_update or not self.attempt.has_begun:
+            return None
+        step, state = self._trained_step + 1, self.state([self._optimizer])
+        self.note_state(step, TensorsKind.CHECKPOINT_STATE, state)
+        is_alike = self._members == 1 or world.membership() == (self._member, self._members)
+        return Proof(step, state, self.attempt.settings).as_dict() if is_alike else None
+
+    def restored(self) -> None:
+        self.close()
+        self._pending, self._gradients, self._first_state = [], None, None
+        self._trained_step, self._awaits_update = None, False
+        self.attempt = self._new_attempt()
+
+    def at(self, step: int, slot: int | None = None) -> None:
+        if self._first_state is None and self.schedule.every:
+            self._first_state = step, self.state([self._optimizer])
+        super().at(step, slot)
 
     def gradients(self) -> None:
         self._awaits_update = False
+        if self.step is not None:
+            self._trained_step = self.step
+            self._begin_attempt(self.step)
         super().gradients()
+
+    def _begin_attempt(self, step: int) -> None:
+        """Only an update shows at which step training begins, and all ranks get to that."""
+        if self.attempt.has_begun:
+            return
+        self.attempt.begin(step, settings.describe(self._model, self._settings), is_resume=step > 0)
+        observed, self._checkpoints.observed = self._checkpoints.observed, None
+        taken_at, state = self._first_state or (step, {})
+        # Otherwise an evaluation came first, and the buffers have moved since they were loaded.
+        state = state if taken_at == step else {}
+        proof = Proof.of(observed) if state else None
+        self.begin_from(step, [state], proof if proof and proof.step == step else None)
+
+    def _finish_at_exit(self) -> None:
+        # The process group may be gone by now.
+        self.finish(is_orderly=not hasattr(sys, "last_value"), is_together=False)
 
     def loaded(self, loader: str, step: int, contents: Mapping[int, Contents | None]) -> None:
         self._loader_scopes.add(f"{loader}/model")
@@ -81,6 +156,8 @@ class LoopWatch(Watch):
             return Scope(seed, path, auditor)
         step, slot = [*integers, self._member][:2]
         watching = self._in_loader_slot if is_loaders else self._in_own_slot
+        if auditor and is_loaders and len(path) == 3:
+            auditor = self.auditor_for(path[0], slot)
         return _SlotScope(seed, path, auditor, functools.partial(watching, step, slot))
 
     @contextlib.contextmanager
@@ -138,7 +215,6 @@ class LoopWatch(Watch):
             self._note_skipped_update()
         self._trained_step, self._awaits_update = self.step, True
         self._follows_loader |= self._is_at_loader_slot
-        self._note_environment()
         inputs, self._inputs = self._inputs, []
         for step, slot, contents in inputs:
             if step == self.step:
@@ -147,10 +223,12 @@ class LoopWatch(Watch):
     def _note_skipped_update(self) -> None:
         """As a gradient scaler skips it. One record is enough to differ from a run that did not."""
         step, is_skipped, self._awaits_update = self._trained_step, self._awaits_update, False
-        trained = [name for name, it in self._parameters() if it.requires_grad]
-        if is_skipped and trained and step is not None and step in self.schedule:
-            path = "train", step, len(trained) - 1, shortened(trained[-1])
-            self._note("watch/gradient", path, "no update")
+        if is_skipped and step is not None and step in self.schedule and self._member == 0:
+            part, trained = self.attempt.part(step), self._trained()
+            last = [(printable(name), len(trained) - 1, 0) for name, _ in trained[-1:]]
+            if last:
+                part.add_tensors(TensorsKind.SKIPPED_UPDATE, last, [], {}, time.time_ns())
+                self.attempt.add(step, part)
 
     def _before_update(self, optimizer: Any, arguments: Any, keywords: Any) -> None:
         # One that is called by another, as in ZeRO, has only this rank's share.
@@ -160,15 +238,18 @@ class LoopWatch(Watch):
         held &= set(self._model.parameters())
         if held or optimizer is self._optimizer:
             self._updating, self._updated = optimizer, held or None
+            self._optimizers[optimizer] = None
             has_closure = any(map(callable, [*arguments, *keywords.values()]))
             if not has_closure:
                 self._read_gradients()
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         if optimizer is self._updating:
-            self._read_gradients()
-            self.weights()
-            self._updating = self._updated = None
+            try:
+                self._read_gradients()
+                self.weights()
+            finally:
+                self._updating = self._updated = None
 
     def _read_gradients(self) -> None:
         if self._awaits_update and self._trained_step is not None:

@@ -9,19 +9,19 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable
+import time
 from typing import Any, NamedTuple
 
 import torch
 
+from seedbank import _native
+from seedbank._client.connection import Connection
 from seedbank._local import libraries
 from seedbank.torch._hook import Hook
 from seedbank.torch._records.checksum import Checksum, leaves
 
 _OUTSIDE = "(outside the model)"
-
-Record = Callable[[str, tuple[str, int], Checksum, object], None]
-"""Takes the source, the end of the path, the fingerprint and the detail."""
+_LONGEST_NAME = 240
 
 
 class _Given(NamedTuple):
@@ -35,9 +35,11 @@ class _Given(NamedTuple):
 
 
 class Trace:
-    def __init__(self, model: Any, record: Record) -> None:
+    def __init__(self, model: Any, connection: Connection, step: int, slot: int) -> None:
         self._model = model
-        self._record = record
+        self._connection = connection
+        self._place = "train", step, slot
+        self._noted: list[tuple[_native.Path, str, Checksum, int, object]] = []
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._running: list[tuple[str, _Given | None]] = [(_OUTSIDE, None)]
         """Each module that has been entered and not left."""
@@ -53,6 +55,8 @@ class Trace:
 
     def close(self) -> None:
         self._hooks.close()
+        for path, source, checksum, made_at, detail in self._noted:
+            self._connection.record(path, source, str(checksum), made_at, str(detail))
 
     def _hook(self, name: str, module: Any) -> None:
         """Around the user's own hooks, which so count as part of the module."""
@@ -97,8 +101,15 @@ class Trace:
 
     def _note(self, source: str, name: str, checksum: Checksum, detail: object = "") -> None:
         if self._model.training or torch.is_grad_enabled() or source == "trace/backward":
-            self._record(source, (name, self._counts[source, name]), checksum, detail)
+            path = _native.Path([*self._place, _as_in_a_path(name), self._counts[source, name]])
+            self._noted.append((path, source, checksum, time.time_ns(), detail))
             self._counts[source, name] += 1
+
+
+def _as_in_a_path(name: str) -> str:
+    """A path's texts are short, and have no control characters."""
+    escaped = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in name)
+    return escaped.encode()[-_LONGEST_NAME:].decode(errors="ignore")
 
 
 def _can_read() -> bool:

@@ -5,27 +5,31 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import json
 import time
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from seedbank import _native
-from seedbank._base.fingerprint import fingerprint
+from seedbank._base import checked
 from seedbank._base.warning import warn
-from seedbank._local.scope import Auditor
+from seedbank._client.connection import Connection
+from seedbank._local.scope import Auditor, Ends
+from seedbank._native import StepRecord, TensorsKind
 from seedbank.torch._records.checksum import Checksum, is_readable
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
-from seedbank.torch._shards import is_sharded
-from seedbank.torch._watch import environment
+from seedbank.torch._records.shards import Shards
+from seedbank.torch._records.state import State, printable, state_of
+from seedbank.torch._shards import is_dtensor, is_split_opaquely
+from seedbank.torch._watch.attempt import Attempt
+from seedbank.torch._watch.proof import Proof
 from seedbank.torch._watch.trace import Trace
 
-_Path = tuple[str | int, ...]
-_LONGEST_NAME = 240
+_Place = tuple[str, int, int, int]
+"""The stream, the slot, how often that has had such a record before, and the time."""
 
 
 class Watch:
@@ -33,27 +37,29 @@ class Watch:
 
     def __init__(
         self,
-        auditor: Auditor,
+        connection: Connection,
+        attempt: Attempt,
         model: Any,
         membership: tuple[int, int],
         schedule: Schedule,
-        settings: Mapping[str, object],
     ) -> None:
         self.schedule = schedule
+        self.attempt = attempt
         self.loss_stream = "train"
         self.step: int | None = None
         self.slot: int | None = None
-        self._auditor = auditor
-        self._model, self._is_compiled = _unwrapped(model)
-        self._is_sharded = is_sharded(model)
+        self._connection = connection
+        self._model, self._is_compiled = unwrapped(model)
+        self._is_opaque = is_split_opaquely(model)
         self._member, self._members = membership
-        self._settings: Mapping[str, object] | None = settings
-        self._pending: list[tuple[_Path, str, Any, object, int]] = []
-        self._counts: collections.Counter[tuple[str, int]] = collections.Counter()
+        self._pending: list[Callable[[StepRecord], None]] = []
+        self._counts: collections.Counter[tuple[object, ...]] = collections.Counter()
         self._updated: Container[Any] | None = None
         """The parameters of the current update, if not all."""
         self._trace: Trace | None = None
         self._gradients: dict[Any, Checksum] | None = None
+        self._shards = Shards()
+        self._owes_evidence = False
         if self._is_compiled and schedule.traced and self._member == 0:
             warn("SEEDBANK_TRACE cannot see into a compiled model; run both jobs uncompiled")
 
@@ -61,41 +67,44 @@ class Watch:
         """What follows belongs to that slot, or to none."""
         if (step, slot) == (self.step, self.slot):
             return
-        if self._trace:
-            self._trace.close()
-            self._trace = None
-            self._send()
+        self._end_trace()
         if step != self.step:
             self._send()
             self._counts.clear()
             self._gradients = None
         self.step, self.slot = step, slot
         if slot is not None and step in self.schedule.traced and not self._is_compiled:
-            self._trace = Trace(self._model, functools.partial(self._note_traced, step, slot))
+            self._trace = Trace(self._model, self._connection, step, slot)
 
     @property
     def is_recording(self) -> bool:
         return self.step is not None and self.step in self.schedule
 
     def data(self, slot: int, contents: Contents, stream: str = "train") -> None:
-        self._note("watch/data", self._numbered(stream, slot, "data"), contents.checksum, contents)
+        self._pending.append(functools.partial(contents.add_to, self._place("data", stream, slot)))
 
-    def loss(self, loss: Any) -> None:
-        if self.is_recording and self.slot is not None:
-            is_number = torch.is_tensor(loss) and is_readable(loss) and loss.numel() == 1
-            value = loss.detach().clone() if is_number else Checksum(loss)
-            self._note("watch/loss", self._numbered(self.loss_stream, self.slot, "loss"), value)
+    def auditor_for(self, stream: str, slot: int) -> Auditor:
+        """For a slot's scope, whose draws so become part of the step's record."""
+        return _SlotAuditor(self._connection, functools.partial(self._draws, stream, slot))
+
+    def loss(self, loss: Any, scale: Any = 0) -> None:
+        """`scale` turns it into the slot's own loss. By default that is the number of slots."""
+        if not self.is_recording or self.slot is None:
+            return
+        place = self._place("loss", self.loss_stream, self.slot)
+        is_number = torch.is_tensor(loss) and is_readable(loss) and loss.numel() == 1
+        if is_number and loss.is_floating_point():
+            value, dtype = loss.detach().clone(), checked.dtype(loss.dtype)
+            self._pending.append(lambda it: it.add_loss(place, value.item(), dtype, float(scale)))
+        else:
+            checksum = Checksum(loss)
+            self._pending.append(lambda it: it.add_loss_checksum(place, int(checksum)))
 
     def gradients(self) -> None:
         """Once they are summed, and before clipping spreads a difference over all of them."""
-        if self.step is None or self._gradients is not None:
-            return
-        self.at(self.step)
-        self._note_environment()
-        self._gradients = {}
-        for path, parameter in self._own_parameters():
-            self._gradients[parameter] = Checksum(parameter.grad)
-            self._note_parameter("watch/gradient", path, self._gradients[parameter])
+        if self.step is not None and self._gradients is None:
+            self.at(self.step)
+            self._gradients = self._note_tensors(TensorsKind.GRADIENTS, lambda it: it.grad)
 
     @contextlib.contextmanager
     def amending_gradients(self) -> Iterator[None]:
@@ -109,86 +118,121 @@ class Watch:
                 checksum.amend(parameter.grad)
 
     def weights(self) -> None:
-        """Ends the step, if it has come as far as its gradients."""
-        if self._gradients is not None:
-            for path, parameter in self._own_parameters():
-                self._note_parameter("watch/weight", path, Checksum(parameter))
-            self._gradients = None
-            self._send()
+        """Ends the step, if it has come as far as its gradients. Every rank calls it."""
+        if self._gradients is None:
+            return
+        self._note_tensors(TensorsKind.WEIGHTS, lambda it: it)
+        self._gradients = None
+        self._send()
+        if self.step is not None and self.is_recording:
+            self.attempt.settle(self.step)
+            if self._owes_evidence:
+                self._owes_evidence = False
+                self._connection.flush_briefly()
+
+    def state(self, optimizers: Sequence[Any]) -> State:
+        """Rank 0 gets it, and every rank calls this."""
+        is_wanted = self._member == 0
+        return state_of(self._model, optimizers, is_wanted=is_wanted)
+
+    def note_state(self, step: int, kind: TensorsKind, state: State) -> None:
+        """A resume from a checkpoint needs the step after it to have a record."""
+        self._owes_evidence |= kind == TensorsKind.CHECKPOINT_STATE
+        if state and self.schedule.every:
+            names = [(name, number, 0) for number, name in enumerate(state)]
+            part = self.attempt.part(step)
+            part.add_tensors(kind, names, list(state.values()), {}, time.time_ns())
+            self.attempt.add_state(part)
+
+    def begin_from(self, step: int, states: list[State], proof: Proof | None) -> None:
+        """Takes the state before the first step, perhaps as it was at several moments."""
+        look = (proof.why_not_loaded(states), proof.settings) if proof else None
+        self.attempt.check_loaded("the model and the optimizer", lambda: look)
+        if not step:
+            self.note_state(0, TensorsKind.START_STATE, states[-1])
+        else:
+            is_as_saved = proof and look and not look[0]
+            state = proof.state if proof and is_as_saved else states[0]
+            self.note_state(step, TensorsKind.CHECKPOINT_STATE, state)
 
     def close(self) -> None:
-        if self._trace:
-            self._trace.close()
-        self._trace = self.step = self.slot = None
+        self._end_trace()
+        self.step = self.slot = None
 
-    def _own_parameters(self) -> Iterator[tuple[_Path, Any]]:
-        """The ranks hold equal copies, so each reads only a share."""
-        if self.step is None or not self.is_recording:
-            return
-        trained = [(name, it) for name, it in self._parameters() if it.requires_grad]
+    def _draws(self, stream: str, slot: int, ends: Ends, made_at_ns: int) -> None:
+        if self.is_recording:
+            place = stream, slot, 0, made_at_ns
+            self._pending.append(lambda it: it.add_draws(place, ends))
+
+    def _note_tensors(self, kind: TensorsKind, read: Callable[[Any], Any]) -> dict[Any, Checksum]:
+        checksums, names, recorded, made_at = {}, [], [], time.time_ns()
+        for number, name, parameter, is_own in self._shares():
+            if is_own or is_dtensor(parameter):
+                checksums[parameter] = Checksum(read(parameter), self._shards)
+            if is_own:
+                # A step may update a parameter several times.
+                names.append((printable(name), number, self._count(kind, number)))
+                recorded.append(checksums[parameter])
+
+        def add_to(part: StepRecord) -> None:
+            values, amended = [*map(int, recorded)], enumerate(it.amended() for it in recorded)
+            later = {place: it for place, it in amended if it not in (None, values[place])}
+            part.add_tensors(kind, names, values, later, made_at)
+
+        self._pending += [add_to] * bool(names)
+        return checksums
+
+    def _shares(self) -> Iterator[tuple[int, str, Any, bool]]:
+        """The ranks hold equal copies, so each records only a share."""
+        trained = self._trained() if self.is_recording else []
         total, passed = sum(it.numel() for _, it in trained), 0
         for number, (name, parameter) in enumerate(trained):
             reader = (passed + parameter.numel() // 2) * self._members // (total + 1)
-            if reader == self._member and (self._updated is None or parameter in self._updated):
-                yield ("train", self.step, number, shortened(name)), parameter
+            if self._updated is None or parameter in self._updated:
+                yield number, name, parameter, reader == self._member
             passed += parameter.numel()
 
-    def _parameters(self) -> list[tuple[str, Any]]:
-        named = () if self._is_sharded else self._model.named_parameters()
-        return [(name, it) for name, it in named if is_readable(it)]
+    def _trained(self) -> list[tuple[str, Any]]:
+        named = () if self._is_opaque else self._model.named_parameters()
+        return [
+            (n, it) for n, it in named if it.requires_grad and (is_readable(it) or is_dtensor(it))
+        ]
 
-    def _note_environment(self) -> None:
-        settings, self._settings = self._settings, None
-        if settings is None or self._member or self.step is None:
-            return
-        facts = environment.describe(self._model) | {"ranks": str(self._members)}
-        facts["steps between records"] = str(self.schedule.every)
-        facts |= {name: str(value) for name, value in settings.items()}
-        if parameters := self._parameters():
-            facts[f"weights before step {self.step}"] = str(Checksum([it for _, it in parameters]))
-        self._note("watch/environment", ("train", self.step), "not compared", json.dumps(facts))
-
-    def _numbered(self, stream: str, slot: int, kind: str) -> _Path:
+    def _place(self, kind: str, stream: str, slot: int) -> _Place:
         """A slot may call the model, or backward, several times."""
-        assert self.step is not None
-        count = self._counts[kind, slot]
-        self._counts[kind, slot] += 1
-        return stream, self.step, slot, *[count] * (count > 0)
+        return stream, slot, self._count(kind, slot), time.time_ns()
 
-    def _note_parameter(self, source: str, path: _Path, value: Checksum | str) -> None:
-        """A step may update it several times."""
-        count = self._counts[source, int(path[2])]
-        self._counts[source, int(path[2])] += 1
-        self._note(source, (*path, *[count] * (count > 0)), value)
+    def _count(self, *what: object) -> int:
+        self._counts[what] += 1
+        return self._counts[what] - 1
 
-    def _note_traced(
-        self,
-        step: int,
-        slot: int,
-        source: str,
-        end: tuple[str, int],
-        value: Checksum,
-        detail: object,
-    ) -> None:
-        self._note(source, ("train", step, slot, shortened(end[0]), end[1]), value, detail)
-
-    def _note(self, source: str, path: _Path, value: Any, detail: object = "") -> None:
-        self._pending.append((path, source, value, detail, time.time_ns()))
+    def _end_trace(self) -> None:
+        if self._trace:
+            self._trace.close()
+            self._trace = None
 
     def _send(self) -> None:
+        self._shards.combine()
         pending, self._pending = self._pending, []
-        for path, source, value, detail, made_at in pending:
-            shown = fingerprint(value) if torch.is_tensor(value) else str(value)
-            self._auditor.record(_native.Path(path), source, shown, made_at, str(detail))
+        if pending and self.step is not None:
+            part = self.attempt.part(self.step)
+            for add_to in pending:
+                add_to(part)
+            self.attempt.add(self.step, part)
 
 
-def _unwrapped(model: Any) -> tuple[Any, bool]:
+class _SlotAuditor:
+    def __init__(self, connection: Connection, note: Callable[[Ends, int], None]) -> None:
+        self.check = connection.check
+        self._note = note
+
+    def record_scope(self, path: _native.Path, ends: Ends, made_at_ns: int) -> None:
+        self._note(ends, made_at_ns)
+
+
+def unwrapped(model: Any) -> tuple[Any, bool]:
     """Without the wrappers that would change its names, and whether any part of it is compiled."""
     is_compiled = any(hasattr(it, "_orig_mod") or it._compiled_call_impl for it in model.modules())
     while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model.module if isinstance(model, DistributedDataParallel) else model._orig_mod
     return model, is_compiled
-
-
-def shortened(name: str) -> str:
-    return name.encode()[-_LONGEST_NAME:].decode(errors="ignore")

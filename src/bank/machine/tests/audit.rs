@@ -15,14 +15,14 @@ fn record(path: &[PathElement], fingerprint: &str) -> AuditRecord {
 }
 
 fn listed(run: &RunTransaction) -> (Vec<AuditRecord>, bool) {
-    let (page, incomplete) = run.list_audit(None, PageRequest::default()).unwrap();
+    let (page, incomplete) = run.list_audit(None, None, PageRequest::default()).unwrap();
     let untimed = |record| AuditRecord { made_at_ns: 0, ..record };
     (page.items.into_iter().map(untimed).collect(), incomplete)
 }
 
 /// Each step, with the sum of its records and whether it is folded.
 fn digests(run: &RunTransaction) -> Vec<(Option<i128>, u64, bool)> {
-    let (page, incomplete) = run.list_audit_steps(&PageRequest::default()).unwrap();
+    let (page, incomplete) = run.list_audit_steps(None, &PageRequest::default()).unwrap();
     assert!(!incomplete);
     let summed = |(step, digest): (_, AuditStep)| {
         let sum = digest.streams.iter().map(|it| it.sum).fold(0, u64::wrapping_add);

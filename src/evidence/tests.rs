@@ -2,9 +2,9 @@
 
 use std::time::SystemTime;
 
+use itertools::Itertools;
 use tempfile::TempDir;
 
-use super::side::Stored;
 use super::*;
 use crate::bank::machine::Bank;
 use crate::bank::store::{EmbeddedStore, Store};
@@ -30,13 +30,13 @@ fn job(folder: &TempDir, odd_step: i32, slots: i32) -> Side {
     run.join(Some(1)).and_then(|_| run.record_audit(records, false, 51 * slots as u64)).unwrap();
     let changes = bank.into_changes().unwrap();
     store.write(changes).unwrap();
-    Side::Stored(Stored::open(folder.path(), None).unwrap().into())
+    Side::stored(folder.path(), None).unwrap()
 }
 
 async fn compared(odd_step: i32, slots: i32, budget: u64) -> Comparison {
     let folders = [(); 2].map(|()| TempDir::new().unwrap());
     let sides = [&job(&folders[0], 100, 2), &job(&folders[1], odd_step, slots)];
-    compare(sides, budget).await.unwrap()
+    compare(sides, .., budget).await.unwrap()
 }
 
 #[tokio::test]

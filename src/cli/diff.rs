@@ -1,34 +1,26 @@
 //! `seedbank diff`. As with diff(1), every failure is exit code 2.
 
-mod compare;
-mod finding;
-mod side;
-#[cfg(test)]
-mod tests;
-
-use std::path::{Path, PathBuf};
-
-use compare::{Cause, Comparison, DiffPoint, Stream, Totals, compare};
-use finding::Finding;
 use itertools::Itertools;
 use serde_json::{Value, json};
-use side::{Side, Stored};
 
+use super::number;
 use super::output::{Report, joined};
 use super::remote::Remote;
-use crate::bank::store::directory_modified;
-use crate::base::error::{ErrorKind, Result};
+use crate::base::error::Result;
 use crate::base::text::listed;
+use crate::evidence::{
+    Cause, Comparison, DiffPoint, Ending, Finding, Side, Stream, Totals, compare, other_settings,
+    patiently,
+};
+use crate::model::source;
 
 pub const EXIT_CODES: &str = "\
 Exit codes:
   0  equal        2  an error
-  1  different    3  equal where comparable, but with gaps or with nothing to compare";
+  1  different    3  equal where comparable, but unfinished, with gaps or with nothing to compare";
 
 /// How many records are read only to count the differences after the first.
-const COUNTED_RECORDS: u64 = 100_000;
-/// How often a directory is read, while its server keeps overwriting what is being read.
-const ATTEMPTS: u32 = 20;
+pub const COUNTED_RECORDS: u64 = 100_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,51 +31,40 @@ pub struct Args {
     /// Also list every stream of records: where it first differs, and how often
     #[arg(long)]
     all: bool,
+    /// Read a history that the first job has set aside. `seedbank steps` lists them
+    #[arg(long, value_name = "ID", value_parser = number::history)]
+    history_a: Option<u64>,
+    /// The same for the second job
+    #[arg(long, value_name = "ID", value_parser = number::history)]
+    history_b: Option<u64>,
 }
 
 pub async fn execute(args: Args, remote: &Remote) -> Report {
-    match open_and_compare(&args, remote).await {
-        Ok(comparison) => report(&comparison, args.all),
-        Err(cause) => {
-            Report::default().followed_by(vec![format!("error: {cause}")]).with_exit_code(2)
-        }
-    }
+    let Args { run_a, run_b, all, history_a, history_b } = &args;
+    let read = || async {
+        let chosen = remote.chosen_run()?;
+        let (a, b) =
+            rayon::join(|| Side::in_folder(run_a, chosen), || Side::in_folder(run_b, chosen));
+        let a = remote.side(run_a, a?).await?.at_history(*history_a);
+        let b = remote.side(run_b, b?).await?.at_history(*history_b);
+        compare([&a, &b], .., COUNTED_RECORDS).await
+    };
+    or_failure(patiently(&[run_a, run_b], read).await.map(|it| report(&it, *all)))
 }
 
-async fn open_and_compare(Args { run_a, run_b, .. }: &Args, remote: &Remote) -> Result<Comparison> {
-    let [in_a, in_b] = [run_a, run_b]
-        .map(|name| Some(Path::new(name)).filter(|it| it.is_dir()).and_then(side::find_directory));
-    let modified = || [&in_a, &in_b].map(|it| it.as_deref().map(directory_modified));
-    let mut attempts = 1..ATTEMPTS;
-    loop {
-        let before = modified();
-        let outcome = async {
-            // Most of the time goes into checking the stores for damage.
-            let chosen = remote.chosen_run()?;
-            let open = |it: &Option<PathBuf>| it.as_ref().map(|it| Stored::open(it, chosen));
-            let (a, b) = rayon::join(|| open(&in_a), || open(&in_b));
-            let a = Side::of(run_a, a.transpose()?, remote).await?;
-            let b = Side::of(run_b, b.transpose()?, remote).await?;
-            compare([&a, &b], COUNTED_RECORDS).await
-        };
-        match outcome.await {
-            Err(cause) if cause.kind() == ErrorKind::Storage && modified() != before => {
-                if attempts.next().is_none() {
-                    return Err(cause.within("the job writes faster than its folder can be read"));
-                }
-            }
-            outcome => return outcome,
-        }
-    }
+pub fn or_failure(outcome: Result<Report>) -> Report {
+    outcome.unwrap_or_else(|cause| {
+        Report::default().followed_by(vec![format!("error: {cause}")]).with_exit_code(2)
+    })
 }
 
-fn report(comparison: &Comparison, lists_streams: bool) -> Report {
+pub fn report(comparison: &Comparison, lists_streams: bool) -> Report {
     let Totals { compared, differences, first_difference, gaps, first_gap, incomplete } =
         &comparison.totals;
     let (exit_code, result) = match (differences, compared) {
         (1.., _) => (1, "different"),
         (_, 0) => (3, "nothing to compare"),
-        _ if *gaps > 0 || *incomplete => (3, "equal with gaps"),
+        _ if *gaps > 0 || *incomplete || shortfall(comparison).is_some() => (3, "equal with gaps"),
         _ => (0, "equal"),
     };
     let finding = Finding::of(comparison);
@@ -100,6 +81,7 @@ fn report(comparison: &Comparison, lists_streams: bool) -> Report {
         "differences": differences.to_string(),
         "gaps": gaps.to_string(),
         "records_dropped": incomplete,
+        "ends_early": early(comparison),
         "environment": found.and_then(|_| environment(comparison)),
         "streams": lists_streams.then(|| streams(comparison)),
     });
@@ -109,6 +91,28 @@ fn report(comparison: &Comparison, lists_streams: bool) -> Report {
         .concluding("summary", Some(summary(comparison)))
         .concluding("advice", found.map(Finding::advice))
         .with_exit_code(exit_code)
+}
+
+fn early(comparison: &Comparison) -> Option<&'static str> {
+    match comparison.endings.map(|it| it == Ending::Early) {
+        [true, true] => Some("both"),
+        [true, false] => Some("a"),
+        [false, true] => Some("b"),
+        [false, false] => None,
+    }
+}
+
+/// Why equal records do not show that the jobs ended alike.
+fn shortfall(comparison: &Comparison) -> Option<String> {
+    match (early(comparison), comparison.endings) {
+        (Some(side), _) => Some(format!(
+            "The records of {side} end early, as they do while a job runs, after a crash, and when its server was lost."
+        )),
+        (None, [Ending::At(a), Ending::At(b)]) if a != b => {
+            Some(format!("The jobs ended after {a} and {b} steps."))
+        }
+        _ => None,
+    }
 }
 
 fn describe(point: Option<&DiffPoint>) -> Value {
@@ -130,8 +134,7 @@ fn describe(point: Option<&DiffPoint>) -> Value {
 /// Nothing, unless a difference is known.
 fn environment(comparison: &Comparison) -> Option<Vec<Value>> {
     let row = |(name, a, b)| json!({ "setting": name, "a": a, "b": b });
-    Some(finding::other_settings(comparison).into_iter().map(row).collect_vec())
-        .filter(|it| !it.is_empty())
+    Some(other_settings(comparison).into_iter().map(row).collect_vec()).filter(|it| !it.is_empty())
 }
 
 fn streams(comparison: &Comparison) -> Vec<Value> {
@@ -147,6 +150,30 @@ fn streams(comparison: &Comparison) -> Vec<Value> {
         })
     });
     rows.collect()
+}
+
+const AT_THE_END: &str = "at the end";
+
+/// When the whole states were compared.
+fn states(comparison: &Comparison) -> Vec<String> {
+    let compared =
+        |source| comparison.streams.get(&Stream::new("state", source)).map(|it| &it.compared);
+    let is_last = |step| {
+        comparison
+            .endings
+            .iter()
+            .all(|it| matches!(*it, Ending::At(end) if Some(end.into()) == step))
+    };
+    let times = [
+        compared(source::START_STATE).map(|_| "at the start".to_owned()),
+        compared(source::CHECKPOINT_STATE).map(|it| {
+            format!("at {} checkpoint{}", it.count, if it.count == 1 { "" } else { "s" })
+        }),
+        compared(source::END_STATE)
+            .filter(|it| it.last.is_some_and(is_last))
+            .map(|_| AT_THE_END.to_owned()),
+    ];
+    times.into_iter().flatten().collect()
 }
 
 /// What was compared, and what was not.
@@ -171,7 +198,13 @@ fn summary(comparison: &Comparison) -> String {
         format!("{} in {steps} {unit}", listed(&kinds.map(|(_, name)| name).collect_vec()))
     });
     let unseen = kinds[..5].iter().filter(|&&(cause, _)| steps(cause).is_none());
-    let (seen, unseen) = (seen.join("; "), listed(&unseen.map(|&(_, name)| name).collect_vec()));
+    let mut unseen = unseen.map(|&(_, name)| name).collect_vec();
+    let (seen, states) = (seen.join("; "), states(comparison));
+    let is_training = comparison.environments.iter().any(|it| !it.is_empty());
+    if is_training && !states.iter().any(|it| it == AT_THE_END) {
+        unseen.push("the whole state at the end");
+    }
+    let (states, unseen) = (listed(&states), listed(&unseen));
 
     let Totals { first_difference, first_gap, .. } = &comparison.totals;
     let verb = if first_difference.is_some() { "Compared" } else { "Equal" };
@@ -179,16 +212,17 @@ fn summary(comparison: &Comparison) -> String {
         .as_ref()
         .map(|it| it.path.step())
         .filter(|&gap| first_difference.as_ref().is_some_and(|it| gap < it.path.step()));
-    let is_thinned = (comparison.environments.iter())
-        .any(|it| it.get("steps between records").is_some_and(|every| every != "1"));
     let sentences = [
         (!seen.is_empty()).then(|| format!("{verb}: {seen}.")),
+        (!states.is_empty() && first_difference.is_none())
+            .then(|| format!("The model's whole state and the optimizer's are equal {states}.")),
         (!unseen.is_empty()).then(|| format!("Not looked at: {unseen}.")),
+        shortfall(comparison).filter(|_| first_difference.is_none()),
         comparison
             .is_estimate
             .then(|| "There may be more differences than were counted.".to_owned()),
         gap.map(|_| "They may have parted earlier, where only one run has records.".to_owned()),
-        (is_thinned && first_difference.is_some())
+        (comparison.is_thinned() && first_difference.is_some())
             .then(|| "They may have parted earlier, in a step that was not recorded.".to_owned()),
     ];
     sentences.into_iter().flatten().join(" ")

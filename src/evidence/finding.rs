@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::compare::{Cause, Comparison, Mismatch};
+use crate::model::source;
 
 pub struct Finding<'a> {
     pub cause: Cause,
@@ -31,9 +32,26 @@ impl<'a> Finding<'a> {
         let traced = Mismatch::first_traced(mismatches, slot).filter(|it| it.stream.cause <= cause);
         let (sample, other_sample) = first_samples(first).filter(|_| cause == Cause::Data).unzip();
         let subject = |it: &'a Mismatch| it.point.path.texts().nth(1);
-        let parameter = subject(first).filter(|_| is_of_parameter);
+        let parameter = subject(first).filter(|_| is_of_parameter || cause == Cause::State);
         let module = traced.and_then(subject);
         Some(Self { cause, sample, parameter, module, comparison, first, other_sample, traced })
+    }
+
+    /// As in `the data of step 3, slot 0, sample 17`.
+    pub fn subject(&self) -> String {
+        let what = match self.cause {
+            Cause::Forward => "loss",
+            cause => cause.into(),
+        };
+        let step = self.first.point.path.step().unwrap_or_default();
+        let slot = self.first.number().filter(|_| !self.first.stream.is_of_parameters());
+        let places = [
+            Some(format!("the {what} of step {step}")),
+            slot.map(|it| format!("slot {it}")),
+            self.sample.map(|it| format!("sample {it}")),
+            self.parameter.map(|it| format!("at {it}")),
+        ];
+        places.into_iter().flatten().join(", ")
     }
 
     pub fn advice(&self) -> String {
@@ -43,16 +61,34 @@ impl<'a> Finding<'a> {
         if self.cause == Cause::Seed {
             return "Give both jobs the same seed.".to_owned();
         }
+        if self.cause == Cause::State && self.first.details.is_none() {
+            return format!(
+                "The whole states before step {step} differ, and no tensor can be named: one job has a tensor that the other lacks, or only a digest is left."
+            );
+        }
         if self.first.details.is_none() {
             return format!(
                 "Only a digest is left of step {step}, so rerun both from a checkpoint before it \
                  with SEEDBANK_TRACE={step}, stop them after it, and compare again."
             );
         }
-        if self.cause >= Cause::Forward && differs("weights before step") {
-            return "The jobs started from different weights, so seed the model's initialization, or \
-                    load the same checkpoint in both."
-                .to_owned();
+        let at_start =
+            self.comparison.mismatches.iter().filter(|it| it.stream.source == source::START_STATE);
+        let at_start = at_start.min_by_key(|it| it.made_at_ns);
+        // Records without attempts have one checksum of all the weights among their settings.
+        if self.cause >= Cause::Forward && (at_start.is_some() || differs("weights before step")) {
+            let tensor = at_start.and_then(|it| it.point.path.texts().nth(1));
+            return format!(
+                "The jobs started from different weights{}, so seed the model's initialization, or \
+                 load the same checkpoint in both.",
+                tensor.map(|it| format!(", such as {it}")).unwrap_or_default()
+            );
+        }
+        if let Some(tensor) = self.parameter.filter(|_| self.cause == Cause::State) {
+            return format!(
+                "The recorded steps before were equal, so look for what changes {tensor} outside \
+                 the optimizer's update: a callback, a buffer's own module, or loading a checkpoint."
+            );
         }
         if let Some((module, traced)) = self.module.zip(self.traced) {
             return advice_on_module(module, traced);

@@ -3,6 +3,7 @@
 use strum::IntoStaticStr;
 
 use super::DiffPoint;
+use crate::model::source;
 
 /// In the order in which one leads to the next.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr)]
@@ -14,6 +15,8 @@ pub enum Cause {
     Forward,
     Gradients,
     Weights,
+    /// The model's or the optimizer's, between two steps.
+    State,
     /// One of the job's own, which counts from when it was made.
     Record,
 }
@@ -40,11 +43,12 @@ impl Stream {
     pub fn new(name: &str, source: &str) -> Self {
         let source = if source.starts_with("key \"") { "key" } else { source };
         let cause = match source {
-            "watch/data" => Cause::Data,
-            "scope" | "key" | "trace/draws" => Cause::Draws,
-            "watch/loss" | "trace/output" => Cause::Forward,
-            "watch/gradient" | "trace/backward" => Cause::Gradients,
-            "watch/weight" => Cause::Weights,
+            source::DATA => Cause::Data,
+            source::SCOPE | "key" | source::TRACED_DRAWS => Cause::Draws,
+            source::LOSS | source::TRACED_OUTPUT => Cause::Forward,
+            source::GRADIENT | source::TRACED_BACKWARD => Cause::Gradients,
+            source::WEIGHT => Cause::Weights,
+            source::START_STATE | source::CHECKPOINT_STATE | source::END_STATE => Cause::State,
             _ => Cause::Record,
         };
         Self { cause, name: name.to_owned(), source: source.to_owned() }
@@ -52,6 +56,11 @@ impl Stream {
 
     pub fn is_trace(&self) -> bool {
         self.cause != Cause::Record && self.source.starts_with("trace/")
+    }
+
+    /// Two equal jobs may trace, save and stop at different steps.
+    pub fn is_optional(&self) -> bool {
+        self.is_trace() || self.cause == Cause::State
     }
 
     pub fn is_of_parameters(&self) -> bool {
@@ -85,10 +94,15 @@ impl Mismatch {
     }
 }
 
-pub fn first(all: &[Mismatch]) -> Option<&Mismatch> {
+/// Where `is_thinned`, a state that differs is more likely the effect of a step without a record.
+pub fn first(all: &[Mismatch], is_thinned: bool) -> Option<&Mismatch> {
     let untraced = all.iter().filter(|it| !it.stream.is_trace());
     let (own, ours): (Vec<_>, Vec<_>) = untraced.partition(|it| it.stream.cause == Cause::Record);
-    let ours = ours.into_iter().min_by_key(|&it| (it.stream.cause, it.place()));
+    // What the steps before have left comes first. The start follows from the seed, as they do.
+    let is_left = |it: &Mismatch| {
+        it.stream.cause == Cause::State && it.stream.source != source::START_STATE && !is_thinned
+    };
+    let ours = ours.into_iter().min_by_key(|&it| (!is_left(it), it.stream.cause, it.place()));
     let own = own.into_iter().min_by_key(|&it| it.place());
     let earlier = ours.into_iter().chain(own).min_by_key(|it| it.stream_order);
     earlier.or_else(|| Mismatch::first_traced(all, None))

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use super::{DiffPoint, Mismatch, Stream, Totals, by_place, causes};
-use crate::model::{AuditRecord, ENVIRONMENT, ScopePath};
+use super::{Cause, DiffPoint, Ending, Mismatch, Stream, THINNING, Totals, by_place, causes};
+use crate::model::source::ENVIRONMENT;
+use crate::model::{AuditRecord, ScopePath};
 use crate::rng::PathElement;
 use crate::wire::pb::{AuditStep, AuditStream};
 
@@ -21,6 +22,7 @@ pub struct Comparison {
     pub root_seeds: [u64; 2],
     /// As they were when each job last started before that step.
     pub environments: [BTreeMap<String, String>; 2],
+    pub endings: [Ending; 2],
 }
 
 #[derive(Default)]
@@ -35,23 +37,29 @@ pub struct Tally {
 pub struct StepCount {
     pub count: u64,
     pub first: Option<i128>,
-    last: Option<Option<i128>>,
+    pub last: Option<Option<i128>>,
 }
 
 impl Comparison {
     pub fn first(&self) -> Option<&Mismatch> {
-        causes::first(&self.mismatches)
+        causes::first(&self.mismatches, self.is_thinned())
+    }
+
+    /// Whether either job has left steps unrecorded on purpose.
+    pub fn is_thinned(&self) -> bool {
+        self.environments.iter().any(|it| it.get(THINNING).is_some_and(|every| every != "1"))
     }
 
     /// Whether a step's records would tell more than its digests do.
     pub(super) fn needs_records(&self, digests: &[AuditStep; 2], is_spent: bool) -> bool {
         // Streams that share one entry have no source.
         let is_crowded = digests.iter().flat_map(|it| &it.streams).any(|it| it.source.is_empty());
-        let tells_more = |pair: [Option<&AuditStream>; 2]| match pair {
+        let tells_more = |(either, pair): (&AuditStream, [Option<&AuditStream>; 2])| match pair {
             [Some(left), Some(right)] => left.sum != right.sum && !is_spent,
+            _ if Stream::new("", &either.source).is_optional() => false,
             _ => self.totals.first_gap.is_none() || (is_crowded && !is_spent),
         };
-        digests.iter().all(|it| !it.folded) && paired(digests).any(|(_, pair)| tells_more(pair))
+        digests.iter().all(|it| !it.folded) && paired(digests).any(tells_more)
     }
 
     pub(super) fn note_digests(&mut self, step: Option<i128>, digests: &[AuditStep; 2]) {
@@ -77,13 +85,38 @@ impl Comparison {
                     let mismatch = Mismatch::of_digests(point(), stream, *order);
                     self.note_difference(mismatch, records);
                 }
+                [Some(_), Some(_)] if stream.cause == Cause::State => {
+                    self.note_difference(Mismatch::of_digests(point(), stream, *order), records);
+                }
                 _ => self.note_gap(stream, point, step, records),
             }
         }
     }
 
+    /// For sums that differ although no record does: half a checksum has hidden the difference, or
+    /// one state has a tensor that the other lacks.
+    pub(super) fn note_unexplained(&mut self, step: Option<i128>, digests: &[AuditStep; 2]) {
+        let mut left_over = [AuditStep::default(), AuditStep::default()];
+        for (either, pair) in paired(digests) {
+            let stream = Stream::new(&either.name, &either.source);
+            let is_noted =
+                self.streams.get(&stream).is_some_and(|it| it.different.last == Some(step));
+            if let [Some(left), Some(right)] = pair
+                && (stream.cause == Cause::State
+                    || (stream.is_of_parameters() && left.records == right.records))
+                && left.sum != right.sum
+                && !is_noted
+                && self.streams.get(&stream).is_none_or(|it| it.gaps.last != Some(step))
+            {
+                left_over[0].streams.push(left.clone());
+                left_over[1].streams.push(right.clone());
+            }
+        }
+        self.note_digests(step, &left_over);
+    }
+
     /// Takes records in their order. `digest` says in which order the left run began its streams.
-    pub(super) fn note_records(
+    pub fn note_records(
         &mut self,
         left: Vec<AuditRecord>,
         right: Vec<AuditRecord>,
@@ -104,7 +137,7 @@ impl Comparison {
             match (&left, &right) {
                 _ if source == ENVIRONMENT => {}
                 (Some(left), Some(right)) => {
-                    let sides = as_compared(shown(left), shown(right));
+                    let sides = as_compared(&stream, [left, right].map(shown));
                     if sides[0] == sides[1] {
                         self.note_equal(stream, path.step(), u64::from(!left.is_blank()));
                         continue;
@@ -155,7 +188,7 @@ impl Comparison {
         step: Option<i128>,
         records: u64,
     ) {
-        if stream.is_trace() {
+        if stream.is_optional() {
             return;
         }
         self.totals.gaps += records;
@@ -189,9 +222,26 @@ fn find<'a>(digest: &'a AuditStep, name: &str, source: &str) -> Option<&'a Audit
     digest.streams.iter().find(|it| it.source == source && it.name == name)
 }
 
+fn as_compared(stream: &Stream, sides: [String; 2]) -> [String; 2] {
+    if stream.is_of_parameters() || stream.cause == Cause::State {
+        return sides.map(|it| it.split(" | ").map(halved).join(" | "));
+    }
+    without_lone_dtypes(sides)
+}
+
+/// The server keeps the first half of a tensor's checksum.
+fn halved(fingerprint: &str) -> String {
+    match fingerprint.split_at_checked(16) {
+        Some((checksum, rest)) if checksum.bytes().all(|it| it.is_ascii_hexdigit()) => {
+            [&checksum[..8], rest].concat()
+        }
+        _ => fingerprint.to_owned(),
+    }
+}
+
 /// A recorded array ends in its dtype, which counts only if both runs give one and they differ.
 /// Records of format version 1 have none, nor have plain numbers.
-fn as_compared(left: String, right: String) -> [String; 2] {
+fn without_lone_dtypes([left, right]: [String; 2]) -> [String; 2] {
     fn split(text: &str) -> (String, Vec<&str>) {
         let is_dtype = |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b':');
         let parts = text.split(" | ").map(|one| {

@@ -1,0 +1,96 @@
+"""TRL's trainers that generate their own batches, such as GRPO and RLOO.
+
+They compare the completions of one prompt, which they expect to find side by side across the ranks.
+So each slot holds whole groups and generates for itself, before the step's first pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from seedbank._trainers.overriding import overridden, wrapped
+from seedbank.torch._data.step import Step
+
+_ACROSS_GROUPS = {
+    "scale_rewards": lambda it: it == "batch",
+    "multi_objective_aggregation": lambda it: it == "normalize_then_sum",
+    "normalize_advantages": bool,
+    "top_entropy_quantile": lambda it: it < 1,
+    "use_adaptive_entropy": bool,
+}
+"""Settings that take a statistic over whichever groups run side by side."""
+
+
+def generates(trainer: Any) -> bool:
+    return hasattr(trainer, "_generate_and_score_completions")
+
+
+def why_not_by_slots(trainer: Any, global_batch: int) -> str | None:
+    args, size = trainer.args, trainer._train_batch_size
+    if size % args.num_generations:
+        return (
+            f"a batch of {size} does not hold whole groups of {args.num_generations} generations, so "
+            "a prompt's rewards would be compared across ranks; make per_device_train_batch_size a "
+            "multiple of num_generations"
+        )
+    is_for_a_step = args.steps_per_generation == args.gradient_accumulation_steps
+    if args.num_iterations > 1 or not (is_for_a_step or args.generation_batch_size == global_batch):
+        return (
+            "rollouts are not generated for one step at a time, and a checkpoint does not hold them; "
+            "leave num_iterations, steps_per_generation and generation_batch_size at their defaults"
+        )
+    if args.use_vllm:
+        return "vLLM generates with a generator of its own, for all the ranks together"
+    for name, is_set in _ACROSS_GROUPS.items():
+        if hasattr(args, name) and is_set(value := getattr(args, name)):
+            return f"{name}={value!r} takes a statistic over whichever slots run side by side"
+    return None
+
+
+def loading(trainer: Any, global_batch: int) -> contextlib.AbstractContextManager[None]:
+    """The loader then lists each group once, in whole steps."""
+    return overridden(trainer.args, steps_per_generation=1, generation_batch_size=global_batch)
+
+
+def generate(trainer: Any, step: Step, prompts: list[Any]) -> list[Any]:
+    """This rank's batches, as the loss takes them."""
+    trainer.model.train()
+    batches = []
+    for current, batch in zip(step.passes, prompts):
+        with (
+            overridden(trainer.args, steps_per_generation=1),
+            step.scope_of("rollout", current.slot),
+        ):
+            batches.append(trainer._prepare_inputs(batch))
+    if "num_items_in_batch" in batches[0]:
+        own = (
+            _count_tokens(it) for it, current in zip(batches, step.passes) if not current.is_spare
+        )
+        tokens = torch.as_tensor(sum(own), device=trainer.args.device)
+        # The loss divides that by the ranks again, which is exact in 64 bits.
+        tokens = trainer.accelerator.reduce(tokens, "sum").clamp(min=1).double()
+        for batch in batches:
+            batch["num_items_in_batch"] = tokens * trainer.accelerator.num_processes
+    return batches
+
+
+@contextlib.contextmanager
+def computing(trainer: Any, step: Step) -> Iterator[None]:
+    """As on one rank that has generated for the whole step."""
+    with (
+        overridden(trainer.args, steps_per_generation=step.slots),
+        wrapped(trainer, _prepare_inputs=_as_generated),
+    ):
+        yield
+
+
+def _as_generated(stock: Callable[..., Any], batch: Any) -> Any:
+    return batch
+
+
+def _count_tokens(batch: dict[str, Any]) -> Any:
+    return (batch["completion_mask"] * batch.get("tool_mask", 1)).long().sum()

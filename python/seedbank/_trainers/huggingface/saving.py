@@ -1,0 +1,109 @@
+"""Making the stock Trainer's checkpoints hold all that a resume needs."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from seedbank._base import world
+from seedbank._trainers.huggingface import checkpoints
+from seedbank._trainers.huggingface.library import transformers
+from seedbank._trainers.job import Job
+from seedbank._trainers.overriding import bypassed, overridden, wrapped
+
+_SIGNAL_HOOKS = "on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end"
+
+
+def save(trainer: Any, job: Job, output: Path, stock: Callable[[], Any]) -> Any:
+    """A save that `control` has not announced may be on some ranks only."""
+    args, step = trainer.args, trainer.state.global_step
+    folder, is_regular = output / f"checkpoint-{step}", trainer.control.should_save
+    ours: list[dict[str, Any]] = []
+
+    def save_model(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+        with _under_own_names(
+            trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        ):
+            stock(*arguments, **keywords)
+        # Only now, since an optimizer may swap other weights in for saving.
+        saved = job.save(step, is_regular=is_regular)
+        ours.append(world.broadcast(saved) if args.save_on_each_node and is_regular else saved)
+
+    def save_state(stock: Callable[[str], None], path: str) -> None:
+        if not ours:
+            raise bypassed("a checkpoint's model was saved")
+        checkpoints.finish(folder, None if args.save_only_model else ours[0], stock)
+
+    if args.should_save:
+        checkpoints.begin(folder)
+    if is_regular:
+        world.gather(None)
+    with wrapped(trainer, save_model=save_model), wrapped(trainer.state, save_to_json=save_state):
+        return stock()
+
+
+def restore_callbacks(trainer: Any) -> None:
+    """In place, where the stock method makes new ones and so undoes a change to their arguments."""
+    by_name: dict[str, list[Any]] = {}
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, transformers.trainer_callback.ExportableState):
+            by_name.setdefault(type(callback).__name__, []).append(callback)
+    saved = trainer.state.stateful_callbacks
+    for name, callbacks in by_name.items():
+        # The stock save looks each one up, also one that is new since the checkpoint.
+        states = saved.setdefault(name, [it.state() for it in callbacks] if callbacks[1:] else {})
+        # Of several of one class, each save appends the states to those of the saves before.
+        latest = states[-len(callbacks) :] if isinstance(states, list) else [states]
+        for callback, state in zip(callbacks, latest):
+            for attribute, value in state.get("attributes", {}).items():
+                setattr(callback, attribute, value)
+
+
+def has_stopped_early(trainer: Any) -> bool:
+    """Such a job's last checkpoint does not say so itself."""
+    stoppers = _callbacks(trainer, transformers.EarlyStoppingCallback)
+    return any(
+        0 < it.early_stopping_patience_counter >= it.early_stopping_patience for it in stoppers
+    )
+
+
+class SignalSaves:
+    """With `enable_jit_checkpoint`, each rank would save wherever it is when its signal comes."""
+
+    def __init__(self, trainer: Any) -> None:
+        callbacks = trainer.callback_handler.callbacks
+        self._callbacks = [it for it in callbacks if getattr(it, "jit_manager", None)]
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        muted = dict.fromkeys(_SIGNAL_HOOKS, lambda *_, **__: None)
+        with contextlib.ExitStack() as stack:
+            for callback in self._callbacks:
+                stack.enter_context(overridden(callback, **muted))
+            yield
+
+    def after_step(self, control: Any) -> None:
+        managers = [it.jit_manager for it in self._callbacks]
+        if managers and any(world.gather(any(it.is_checkpoint_requested for it in managers))):
+            control.should_save = control.should_training_stop = True
+            for manager in managers:
+                manager.is_checkpoint_requested = False
+
+
+def _under_own_names(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Some models save their weights under converted names, which a resume does not convert back."""
+    save = getattr(model, "save_pretrained", None)
+    if not save or "save_original_format" not in inspect.signature(save).parameters:
+        return contextlib.nullcontext()
+
+    def as_they_are(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return stock(*arguments, **keywords | {"save_original_format": False})
+
+    return wrapped(model, save_pretrained=as_they_are)
+
+
+def _callbacks(trainer: Any, kind: type) -> list[Any]:
+    return [it for it in trainer.callback_handler.callbacks if isinstance(it, kind)]

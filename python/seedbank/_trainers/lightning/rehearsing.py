@@ -1,0 +1,79 @@
+"""Keeping a rehearsal away from the job's own folder, checkpoints and loggers."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from seedbank._trainers.lightning.checkpoints import KEY, peek
+from seedbank._trainers.overriding import overridden, wrapped
+from seedbank._trainers.rehearsal import Rehearsal
+from seedbank._trainers.saved import history_named_in
+
+
+class Rehearsing:
+    def __init__(self, pl: Any, trainer: Any, rehearsal: Rehearsal) -> None:
+        self._pl = pl
+        self._trainer = trainer
+        self._rehearsal = rehearsal
+        self._is_saving = False
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        trainer, folder = self._trainer, self._rehearsal.folder
+        # A module may call its logger, so it gets one that takes any call.
+        silent = importlib.import_module(f"{self._pl.__name__}.loggers.logger").DummyLogger
+        logger = type("Silent", (silent,), {"save_dir": folder, "log_dir": folder})()
+        with (
+            overridden(
+                trainer, _loggers=[logger][: len(trainer.loggers)], _default_root_dir=folder
+            ),
+            wrapped(trainer, save_checkpoint=self._save_checkpoint),
+            wrapped(trainer._checkpoint_connector, _select_ckpt_path=self._select),
+            wrapped(trainer._callback_connector, _attach_model_callbacks=self._drop_savers),
+        ):
+            yield
+
+    def after_step(self, step: int) -> None:
+        trainer, rehearsal = self._trainer, self._rehearsal
+        most = trainer.estimated_stepping_batches
+        if rehearsal.saves_after(step, most if most > 0 else math.inf):
+            with overridden(self, _is_saving=True):
+                trainer.save_checkpoint(file := str(Path(rehearsal.folder, "middle.ckpt")))
+            if trainer.is_global_zero:
+                rehearsal.report(checkpoint=file)
+        rehearsal.stop_if_over(step)
+
+    def _save_checkpoint(
+        self, stock: Callable[..., None], *arguments: Any, **keywords: Any
+    ) -> None:
+        if self._is_saving:
+            stock(*arguments, **keywords)
+
+    def _drop_savers(self, stock: Callable[[], None]) -> None:
+        stock()
+        saver = self._pl.callbacks.Checkpoint
+        self._trainer.callbacks = [
+            it for it in self._trainer.callbacks if not isinstance(it, saver)
+        ]
+
+    def _select(self, stock: Callable[..., Any], *_: Any, **__: Any) -> str | None:
+        trainer, rehearsal = self._trainer, self._rehearsal
+        if not rehearsal.replayed:
+            return rehearsal.checkpoint
+        named = (getattr(it, "dirpath", None) for it in trainer.checkpoint_callbacks)
+        files = {*Path(rehearsal.replayed).rglob("*.ckpt")}
+        files |= {file for it in named if it for file in Path(it).glob("*.ckpt")}
+        usable = {}
+        for file in sorted(files):
+            # A crash may have cut it short, and an earlier one does as well.
+            with contextlib.suppress(Exception):
+                found = peek(trainer, file)
+                step, ours = found["global_step"], found[KEY]
+                if rehearsal.may_resume(step, history_named_in(ours)) and not ours.get("is_torn"):
+                    usable[step] = str(file)
+        return usable[max(usable)] if usable else None

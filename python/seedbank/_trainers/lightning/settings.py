@@ -1,0 +1,24 @@
+"""The arguments and hyperparameters that may change a job's result."""
+
+import re
+from typing import Any
+
+_OF_TRAINER = "precision gradient_clip_val gradient_clip_algorithm max_steps max_epochs"
+_OF_TRAINER += " limit_train_batches limit_val_batches val_check_interval check_val_every_n_epoch"
+_OF_TRAINER += " reload_dataloaders_every_n_epochs"
+_WITHOUT_EFFECT = re.compile(
+    r"_.*|(.*_)?(resume|ckpt|checkpoint|workers|devices|gpus|nodes|rank|log|output|out|save|run)(_.*)?"
+)
+"""Such a name differs in many a resume, and would then pass for the cause of any fault."""
+
+
+def settings_of(trainer: Any) -> dict[str, object]:
+    found = {it: getattr(trainer, it) for it in _OF_TRAINER.split()}
+    for number, optimizer in enumerate(trainer.optimizers):
+        owner = f"optimizer {number}" if number else "optimizer"
+        found[owner] = type(optimizer).__name__
+        found |= {f"{owner}.{name}": it for name, it in optimizer.defaults.items()}
+    for owner, holder in [("hparams", trainer.lightning_module), ("data", trainer.datamodule)]:
+        given = dict(getattr(holder, "hparams", None) or {}).items()
+        found |= {f"{owner}.{k}": it for k, it in given if not _WITHOUT_EFFECT.fullmatch(str(k))}
+    return found
