@@ -62,7 +62,7 @@ class Streams:
         """
         _stale_stream.note(path)
         if repeated_shards.DISPATCHER in sys.modules:
-            repeated_shards.listen()
+            repeated_shards.listen(self._exactness)
         if self._watch and audit:
             return self._watch.scope(self._root_seed, path, self._auditor)
         return Scope(self._root_seed, path, self._auditor if audit else None)

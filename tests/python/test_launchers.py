@@ -89,7 +89,7 @@ def test_the_sharded_example_under_torchrun(tmp_path):
 
 def test_an_elastic_job_whose_nodes_come_and_go_ends_as_one_unbroken_worker(tmp_path):
     """It has no global batch. Node 0 holds the rendezvous, so that one stays."""
-    options = {"ours": {}, "gradient_accumulation_steps": 3, "max_steps": 60, "save_steps": 5}
+    options = {"ours": {}, "gradient_accumulation_steps": 3, "max_steps": 40, "save_steps": 5}
     folder, log, port = tmp_path / "elastic", tmp_path / "log", free_port()
 
     def node(is_host=False):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.tensor as dtensor
 from harness import ROOT
-from ranks import agreed, assert_one, digest, on_ranks
+from ranks import agreed, digest, on_ranks, refusal
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, init_device_mesh
@@ -123,20 +123,20 @@ def test_strided_shards_give_the_plain_tensor_and_partial_ones_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore:DTensor random operators")
-def test_an_ordinary_scope_warns_only_where_shards_repeat():
-    def rows(placement):
+def test_an_ordinary_scope_is_refused_only_where_shards_repeat():
+    def rows(placement, streams=STREAMS):
         weight = dtensor.empty(
             36, 4, device_mesh=init_device_mesh("cpu", (3,)), placements=placement
         )
-        with STREAMS.scope("init"):
+        with streams.scope("init"):
             weight.normal_()
         weight.clone().normal_()
         return len(weight.full_tensor().unique(dim=0))
 
     assert agreed(3, lambda: rows([Replicate()])) == 36
-    outcomes, warned = on_ranks(3, lambda: rows([Shard(0)]))
+    assert "same shard; use portable_scope" in refusal(3, lambda: rows([Shard(0)]))
+    outcomes, warned = on_ranks(3, lambda: rows([Shard(0)], seedbank.Streams(1, exact=False)))
     assert outcomes == [12] * 3 and len(warned) == 3
-    assert_one(warned[:1], "same shard", "portable_scope")
 
 
 def test_values_follow_the_index_and_not_the_layout_or_the_spelling():

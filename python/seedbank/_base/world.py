@@ -1,5 +1,6 @@
 """torch.distributed's default process group, where there is one. This never imports torch."""
 
+import os
 import sys
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ def gather(value: T) -> list[T]:
     """Every rank's value. All of them must call it."""
     values = [value] * (membership() or (0, 1))[1]
     if len(values) > 1:
-        _distributed().all_gather_object(values, value)
+        _for_objects().all_gather_object(values, value)
     return values
 
 
@@ -24,8 +25,18 @@ def broadcast(value: T) -> T:
     """Rank 0's value. All of them must call it."""
     values = [value]
     if (membership() or (0, 1))[1] > 1:
-        _distributed().broadcast_object_list(values, src=0)
+        _for_objects().broadcast_object_list(values, src=0)
     return values[0]
+
+
+def _for_objects() -> Any:
+    """NCCL sends them through the current GPU, which is the first on all ranks until it is set."""
+    dist, cuda = _distributed(), sys.modules["torch"].cuda
+    if dist.get_backend() == "nccl" and not cuda.is_initialized():
+        local_rank = os.environ.get("LOCAL_RANK") or dist.get_rank()
+        bound = getattr(dist.group.WORLD, "bound_device_id", None)
+        cuda.set_device(bound or int(local_rank) % cuda.device_count())
+    return dist
 
 
 def _distributed() -> Any:

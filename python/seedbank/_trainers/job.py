@@ -26,6 +26,7 @@ from seedbank._trainers.saved import Saved
 from seedbank._trainers.seeds import RoundSeed
 from seedbank._trainers.service import Service
 from seedbank.errors import InvalidArgumentError
+from seedbank.torch import _kernels
 from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.reader import Reader
 from seedbank.torch._data.step import Pass, Position, Step
@@ -211,6 +212,7 @@ class Job:
     def enter(self, scope: Scope) -> None:
         """Leaves the scope that is open for another. A trainer's hooks cannot hold a `with`."""
         self.leave()
+        self._open.enter_context(_kernels.repeating(self._exactness))
         self._open.enter_context(scope)
 
     def enter_model(self, step: Step, current: Pass, batch: Any) -> None:
@@ -267,7 +269,8 @@ class Job:
         """Closes the job when the block is left. `step` says how far training has come."""
         is_orderly = False
         try:
-            yield
+            with _kernels.naming_refusals(self._exactness):
+                yield
             is_orderly = True
         except BaseException as error:
             self.leave(error)
@@ -314,7 +317,8 @@ class Job:
         if not self.sum:
             # The trainer then scales each loss for this number of ranks.
             watch.loss_stream, more["ranks"] = f"train/on-{self.members}", self.members
-        settings = describe(trained.model, {**more, **trained.settings})
+        with _kernels.repeating(self._exactness):
+            settings = describe(trained.model, {**more, **trained.settings})
         differs = bool(resume and (resume.differs or self.rehearsal))
         attempt.begin(trained.step, settings, is_resume=bool(resume), differs=differs)
         if resume or schedule.every:

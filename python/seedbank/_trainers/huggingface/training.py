@@ -322,6 +322,12 @@ class Training:
         trainer = self._trainer
         if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
             return "tensor, context or sequence parallelism gives several ranks the same batch"
+        if (gpus := trainer.args.n_gpu) > 1:
+            return (
+                f"nn.DataParallel makes a batch {gpus} times as large and splits it among the GPUs; "
+                f"start the script with `torchrun --nproc-per-node {gpus}`, or choose one GPU with "
+                "CUDA_VISIBLE_DEVICES"
+            )
         if trainer.accelerator.split_batches:
             return "split_batches divides each batch among however many ranks there are"
         if trainer.args.device.type == "xla":

@@ -1,5 +1,6 @@
 """A tensor as its bits."""
 
+import sys
 from typing import Any
 
 import torch
@@ -31,3 +32,15 @@ def write(tensor: Any, value: Any) -> None:
     # A constant may be a view that cannot be written to.
     elif not are_equal(tensor, value := value.to(tensor.device)):
         tensor.data.copy_(value)
+
+
+def is_lent(gradient: Any) -> bool:
+    """Whether the next pass may write to its memory, as the replay of a CUDA graph does."""
+    if gradient.is_sparse:
+        return False
+    # These are the graphs of `mode="reduce-overhead"`, which hold their outputs only weakly.
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees and trees.get_manager(gradient.device.index or 0, create_if_none_exists=False):
+        return True
+    # The gradient itself is one holder, and the storage's Python object another.
+    return bool(torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) > 2)

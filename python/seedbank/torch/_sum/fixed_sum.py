@@ -14,6 +14,7 @@ from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.step import Pass, Step
 from seedbank.torch._shards import fsdp_modules
 from seedbank.torch._sum import ddp, metrics, norm
+from seedbank.torch._sum.bits import is_lent
 from seedbank.torch._sum.buffers import Buffers
 from seedbank.torch._sum.exchange import add_across_ranks
 from seedbank.torch._sum.models import why_not_summable
@@ -95,7 +96,8 @@ class FixedSum:
             self.parameters.end_pass(current.is_last, step.slots)
         self._passes.append(current)
         if not current.is_spare and not self._sharded:
-            taken = {it: self._dense(it) for it in self._model.parameters() if it.grad is not None}
+            used = (it for it in self._model.parameters() if it.grad is not None)
+            taken = {it: self._take(it, is_kept=not current.is_last) for it in used}
             self._tree.push(range(current.slot, current.slot + 1), taken)
         if current.is_last:
             self._finish(step.number, step.slots)
@@ -156,13 +158,14 @@ class FixedSum:
         self._sparse_dimensions = {it: kind - _DENSE for it, kind in by_kind if kind > _DENSE}
         return [it for it, kind in by_kind if kind]
 
-    def _dense(self, parameter: Any) -> Any:
+    def _take(self, parameter: Any, *, is_kept: bool) -> Any:
         """Laid out as `empty_like` would, since ranks match elements by where they are stored."""
+        is_in_danger = is_kept and is_lent(parameter.grad)
         gradient = parameter.grad.detach()
         if gradient.is_sparse:
             self._sparse_dimensions[parameter] = gradient.sparse_dim()
             gradient = gradient.to_dense()
-        if gradient.is_contiguous() and parameter.is_contiguous():
+        if gradient.is_contiguous() and parameter.is_contiguous() and not is_in_danger:
             return gradient
         return torch.empty_like(parameter).copy_(gradient)
 

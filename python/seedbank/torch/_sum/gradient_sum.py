@@ -9,6 +9,7 @@ import torch
 
 from seedbank._base.warning import warn
 from seedbank.errors import InvalidArgumentError
+from seedbank.torch import _kernels
 from seedbank.torch._data.step import Pass, Step
 from seedbank.torch._sum import accelerated
 from seedbank.torch._sum.fixed_sum import FixedSum
@@ -48,7 +49,12 @@ class GradientSum:
             if current.is_spare and step.recorder:
                 step.recorder.at(step.number)
             scope = step.scope(current.slot, audit=not current.is_spare)
-            with self._sum.computing(step, current), scope:
+            with (
+                self._sum.computing(step, current),
+                _kernels.repeating(step.exactness),
+                _kernels.naming_refusals_in(self._model, step.exactness),
+                scope,
+            ):
                 yield current.batch if current.is_spare else step.batches[current.slot]
         if not step.passes:
             with self._sum.computing(step, _NO_PASS):

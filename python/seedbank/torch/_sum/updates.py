@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from seedbank._local import swaps
+from seedbank.torch import _kernels
 from seedbank.torch._data.step import Step
 
 _live: weakref.WeakValueDictionary[int, Updates] = weakref.WeakValueDictionary()
@@ -46,6 +47,8 @@ class Updates:
 
     def enter(self) -> None:
         self._depth += 1
+        if self._step:
+            self._scope.enter_context(_kernels.repeating(self._step.exactness))
         # A scope that the user has opened keys the draws already.
         if self._step and not swaps.is_any_open():
             self._scope.enter_context(self._step.scope_of_next_update())

@@ -224,7 +224,8 @@ class Attempt:
 
 
 def _verdict(first: int, loaded: list[str], repeated: list[int]) -> str:
-    what = " and ".join(loaded)
+    what = ", ".join(it.replace(" and", ",") for it in loaded[:-1])
+    what = " and ".join([what, *loaded[-1:]] if what else loaded)
     if repeated:
         steps = f"steps {repeated[0]} to {repeated[-1]}" if repeated[1:] else f"step {repeated[0]}"
         found = f"{what} as saved, and {steps}" if loaded else steps

@@ -25,6 +25,7 @@ from seedbank._client.history import History
 from seedbank._client.seat import Seat
 from seedbank._local.scope import Auditor, Scope, Seed
 from seedbank._native import TensorsKind
+from seedbank.torch import _kernels
 from seedbank.torch._hook import Hook
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
@@ -211,6 +212,9 @@ class LoopWatch(Watch):
             self._is_in_backward = was_in_backward
 
     def _begin_backward(self) -> None:
+        if not self.attempt.has_begun:
+            # A `GradientSum` sets those only for its passes.
+            self._settings |= _kernels.describe()
         if self.step != self._trained_step:
             self._note_skipped_update()
         self._trained_step, self._awaits_update = self.step, True

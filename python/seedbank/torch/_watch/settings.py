@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import os
 import re
 import sys
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ import torch
 
 from seedbank import _native
 from seedbank._local.states import describe_environment
+from seedbank.torch import _kernels
 from seedbank.torch._records.state import printable
 
 Settings = dict[str, str]
@@ -57,14 +57,12 @@ def _environment(model: Any) -> Settings:
         "device": devices,
         "parameter dtype": _listed(it.dtype for it in model.parameters()),
         "default dtype": torch.get_default_dtype(),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        **_kernels.describe(),
         "mkldnn": torch.backends.mkldnn.enabled,
         "mkldnn.matmul": _precision(getattr(torch.backends.mkldnn, "matmul", None)),
         "cuda.matmul": _precision(cuda.matmul),
         "cudnn.conv": _precision(getattr(cudnn, "conv", cudnn)),
         "cudnn.deterministic": cudnn.deterministic,
-        "cudnn.benchmark": cudnn.benchmark,
-        "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", "unset"),
     }
     if torch.cuda.is_initialized():
         facts |= {"cuda": torch.version.cuda, "cudnn": cudnn.version()}
