@@ -1,4 +1,4 @@
-//! Random bits as a pure function of a root seed and a path. `docs/derivation.md` is the
+//! Random bits as a pure function of a root seed and a path. `docs/formats.md` is the
 //! specification; a change here that alters any output needs a new version.
 
 use bytemuck::cast;

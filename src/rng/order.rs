@@ -1,4 +1,4 @@
-//! A permutation that is computed, not stored. `docs/derivation.md` is the specification; a change
+//! A permutation that is computed, not stored. `docs/formats.md` is the specification; a change
 //! here that alters any output needs a new version.
 
 use std::array::from_fn;

@@ -1,4 +1,4 @@
-//! Short seeds that never collide. `docs/derivation.md` is the specification; a change here that
+//! Short seeds that never collide. `docs/formats.md` is the specification; a change here that
 //! alters any output needs a new version.
 
 use super::Order;

@@ -1,4 +1,4 @@
-//! Values that follow from their index in a whole array. `docs/derivation.md` is the specification,
+//! Values that follow from their index in a whole array. `docs/formats.md` is the specification,
 //! and `gpu/portable.cu` mirrors this; a change that alters any output needs a new version.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};

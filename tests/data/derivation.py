@@ -1,4 +1,4 @@
-"""Writes derivation.json from docs/derivation.md alone, as a check on the Rust code."""
+"""Writes derivation.json from docs/formats.md alone, as a check on the Rust code."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Writes order.json from docs/derivation.md alone, as a check on the Rust code."""
+"""Writes order.json from docs/formats.md alone, as a check on the Rust code."""
 
 import json
 import math

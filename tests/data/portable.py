@@ -1,4 +1,4 @@
-"""Writes portable.json from docs/derivation.md alone, as a check on the Rust code.
+"""Writes portable.json from docs/formats.md alone, as a check on the Rust code.
 
 NumPy does the float32 arithmetic, and torch the rounding to narrow types.
 """

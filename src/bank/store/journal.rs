@@ -6,7 +6,7 @@
 //! cases apart: a commit with sectors missing was torn and never acknowledged, and a sector that
 //! fails its checksum is damage, even in the last commit.
 //!
-//! `docs/storage.md` gives the layout.
+//! `docs/formats.md` gives the layout.
 
 use std::fs::File;
 use std::io::Write;

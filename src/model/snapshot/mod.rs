@@ -1,4 +1,4 @@
-//! A consistent cut of one run, and its JSON form. `docs/snapshots.md` specifies the format.
+//! A consistent cut of one run, and its JSON form. `docs/formats.md` specifies the format.
 
 mod canonical;
 pub(crate) mod contents;

@@ -1,5 +1,5 @@
 //! The store that several servers share. Each run is a log of commits in etcd, which only its
-//! owner may extend and which the owner holds in memory. `docs/storage.md` gives the layout.
+//! owner may extend and which the owner holds in memory. `docs/formats.md` gives the layout.
 
 mod connection;
 mod keys;
