@@ -15,14 +15,11 @@ from seedbank._base.shared import SharedNumber
 from seedbank._base.warning import warn
 from seedbank._local import repeated_shards
 from seedbank._local.dataset import Dataset, Indexed, T_co
-from seedbank._local.repeats import StaleStream
 from seedbank._local.scope import Auditor, Scope
 
 if TYPE_CHECKING:
     from seedbank.torch import Loader
     from seedbank.torch._watch.loop_watch import LoopWatch
-
-_stale_stream = StaleStream()
 
 
 class Streams:
@@ -60,7 +57,6 @@ class Streams:
         A path is absolute, and entering it again repeats its draws. A scope never waits on the
         network. With `audit`, a run sends the server a record of what it drew.
         """
-        _stale_stream.note(path)
         if repeated_shards.DISPATCHER in sys.modules:
             repeated_shards.listen(self._exactness)
         if self._watch and audit:
@@ -114,6 +110,7 @@ class Streams:
         collate_fn: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
         reseed: Any = (),
+        split: Callable[[Any, int, int], Any] | None = None,
         name: str = "train",
         sharded: bool = False,
         member: int | None = None,
@@ -125,9 +122,10 @@ class Streams:
         A step is `slots` batches of `batch_size` samples, on any number of ranks. An indexed dataset
         is shuffled unless it has a sampler, which must list the samples of all ranks. `reseed` has
         the private generators that the dataset or the collator use, or functions that seed them.
-        `sharded` is for a model under FSDP2. `workers` are `DataLoader`'s other arguments, such as `num_workers`.
+        With `split`, slot `s` reads `split(dataset, s, slots)` of an iterable dataset. `sharded` is
+        for a model under FSDP2. `workers` are `DataLoader`'s other arguments, such as `num_workers`.
         """
-        from seedbank.torch._data import sources
+        from seedbank.torch._data.choosing import source_for
         from seedbank.torch._data.layout import Layout
         from seedbank.torch._data.loader import Loader
         from seedbank.torch._data.reader import Reader
@@ -135,7 +133,7 @@ class Streams:
         slots = checked.integer("number of slots", slots, least=1, bits=32)
         membership = launcher.membership(member, members)
         layout = Layout(slots, *membership, is_lockstep=sharded, is_dealt_round=sharded)
-        source = sources.source_for(
+        source = source_for(
             dataset,
             batch_size,
             shuffle=shuffle,
@@ -145,6 +143,7 @@ class Streams:
             drop_last=drop_last,
             reseed=reseed,
             name=name,
+            split=split,
         )
         reader = Reader(source, self._root_seed, layout, workers, self._exactness)
         return Loader(reader, self.scope, self._recorder)

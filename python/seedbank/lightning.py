@@ -22,8 +22,8 @@ class TrainerMixin(Mixin):
     """Goes before a subclass of the stock class: `class Mine(TrainerMixin, TheirTrainer)`.
 
     A step has as many slots as ranks times `accumulate_grad_batches`, unless `global_batch_size`
-    gives its samples. `fixed_sum=False` leaves the gradient sum to DDP. `reseed` is as for
-    `Streams.loader`. `watch_every` thins the steps that are recorded for `seedbank diff`, and 0
+    gives its samples. `fixed_sum=False` leaves the gradient sum to DDP. `reseed` and `split`
+    are as for `Streams.loader`. `watch_every` thins the steps that are recorded for `seedbank diff`, and 0
     records none. With `exact=False`, what cannot be exact gets a warning in place of an
     `InexactError`.
     """

@@ -21,8 +21,8 @@ class TrainerMixin:
     """Goes before a subclass of the stock class: `class Mine(TrainerMixin, SFTTrainer)`.
 
     A step has as many slots as ranks times accumulation steps, unless `global_batch_size` gives its
-    samples. `fixed_sum=False` leaves the gradient sum to DDP. `reseed` is as for `Streams.loader`.
-    `watch_every` thins the steps that are recorded for `seedbank diff`, and 0 records none.
+    samples. `fixed_sum=False` leaves the gradient sum to DDP. `reseed` and `split` are as for
+    `Streams.loader`. `watch_every` thins the steps that are recorded for `seedbank diff`, and 0 records none.
     With `exact=False`, what cannot be exact gets a warning in place of an `InexactError`.
     """
 
@@ -41,9 +41,12 @@ class TrainerMixin:
         reseed: Any = (),
         watch_every: int = 1,
         exact: bool | None = None,
+        split: Any = None,
         **keywords: Any,
     ) -> None:
-        self._seedbank_options = Options(global_batch_size, fixed_sum, reseed, watch_every, exact)
+        self._seedbank_options = Options(
+            global_batch_size, fixed_sum, reseed, watch_every, exact, split
+        )
         self._seedbank_rounds: dict[int, int] = {}
         rehearsing.redirect([*arguments, *keywords.values()])
         super().__init__(*arguments, **keywords)

@@ -1,14 +1,11 @@
 """What `Streams.dataset` notices and passes on. `test_scopes.py` has its draws."""
 
-import time
-
 import albumentations
-import lightning
 import numpy as np
 import pytest
 import torch
 import transformers
-from ranks import assert_one, on_ranks
+from ranks import on_ranks
 from torch.utils import data
 
 import seedbank
@@ -46,9 +43,10 @@ def values(loader):
     ids=str,
 )
 def test_an_epoch_that_nobody_advances_is_refused_or_noticed_once(options):
-    values(loader := data.DataLoader(keyed(), **options))
-    with pytest.raises(seedbank.InexactError, match="set_epoch was not called"):
-        values(loader)
+    if not options.get("persistent_workers"):
+        values(loader := data.DataLoader(keyed(), **options))
+        with pytest.raises(seedbank.InexactError, match="set_epoch was not called"):
+            values(loader)
     loader = data.DataLoader(keyed(exact=False), **options)
     first = values(loader)
     with pytest.raises(seedbank.SeedbankWarning, match="set_epoch was not called"):
@@ -93,68 +91,14 @@ class Linear(torch.nn.Linear):
         return {"loss": super().forward(x).sum()}
 
 
-def test_the_stock_hugging_face_trainer_is_caught_on_two_ranks_and_on_a_resume(tmp_path):
-    def train(checkpoint=None):
+def test_the_stock_hugging_face_trainer_is_stopped_on_two_ranks(tmp_path):
+    def train():
         options = {"per_device_train_batch_size": 2, "save_steps": 6, "use_cpu": True}
         arguments = transformers.TrainingArguments(str(tmp_path), num_train_epochs=3, **options)
-        transformers.Trainer(Linear(1, 1), arguments, train_dataset=keyed()).train(checkpoint)
+        transformers.Trainer(Linear(1, 1), arguments, train_dataset=keyed()).train()
 
     assert on_ranks(1, train) == ([None], [])
-    assert_one(
-        on_ranks(1, lambda: train(f"{tmp_path}/checkpoint-6"))[1], "before it was told of epoch 2"
-    )
     assert "set_epoch was not called" in str(on_ranks(2, train)[0][0])
-
-
-def test_lightnings_prefetch_before_the_epoch_is_set_is_caught(tmp_path):
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net, self.data = Linear(1, 1), keyed(Noisy(16))
-
-        def on_train_epoch_start(self):
-            while not self.data._repeats._shared.cells[seedbank._local.repeats._DREW_EARLY]:
-                time.sleep(0.01)
-            self.data.set_epoch(self.current_epoch)
-
-        def training_step(self, batch):
-            return self.net(batch["x"])
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
-    def fit(epochs, checkpoint=None):
-        trainer, model = (
-            lightning.Trainer(max_epochs=epochs, default_root_dir=tmp_path, logger=False),
-            Model(),
-        )
-        trainer.fit(model, data.DataLoader(model.data, num_workers=2), ckpt_path=checkpoint)
-        return trainer.checkpoint_callback.best_model_path
-
-    [checkpoint], warned = on_ranks(1, lambda: fit(1))
-    assert not warned
-    assert_one(on_ranks(1, lambda: fit(2, checkpoint))[1], "before it was told of epoch 1")
-
-
-def test_a_stream_that_a_persistent_worker_keys_by_an_old_epoch_is_noticed():
-    class Stream(data.IterableDataset):
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-        def __iter__(self):
-            for index in range(4):
-                with streams.scope("stream", self.epoch, index):
-                    sample = {"x": torch.rand(1)}
-                yield sample
-
-    def epochs(is_persistent):
-        loader = data.DataLoader(Stream(), num_workers=1, persistent_workers=is_persistent)
-        return [loader.dataset.set_epoch(epoch) or values(loader) for epoch in range(2)]
-
-    streams = seedbank.Streams(1)
-    assert len(set(np.ravel(epochs(False)))) == 8
-    with pytest.raises(seedbank.SeedbankWarning, match="does not reach persistent workers"):
-        epochs(True)
 
 
 def test_the_wrapped_datasets_attributes_epoch_and_batched_reads_come_through():

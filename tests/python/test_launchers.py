@@ -133,3 +133,11 @@ def test_an_elastic_job_whose_nodes_come_and_go_ends_as_one_unbroken_worker(tmp_
     verdicts = re.findall("the resume at step .*", said)
     assert len(verdicts) >= 2 and all("is verified" in it for it in verdicts), said
     assert f"weights {agreed(1, lambda: train(tmp_path / 'one', **options))}" in said
+
+
+def test_the_streaming_example_under_torchrun(tmp_path):
+    job = ROOT / "examples/pretrain.py"
+    [weights] = re.findall(r"weights \w{16}", launch(job, tmp_path / "one"))
+    assert not torchrun(2, job, tmp_path / "broken", "--crash-after", 14)
+    resumed = torchrun(3, job, tmp_path / "broken")
+    assert "resume at step 10 is verified" in resumed and weights in resumed

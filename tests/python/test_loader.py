@@ -171,18 +171,27 @@ def test_a_resume_reads_nothing_that_it_skips():
     assert dataset.read == 2 * own[:2] + own[6:]
 
 
+class Hidden:
+    """As a library's C code would hold them."""
+
+    __slots__ = "generator", "other"
+
+    def __init__(self):
+        self.generator, self.other = np.random.default_rng(), random.Random()
+
+
 class Private(Noisy):
     def __init__(self):
         super().__init__()
-        self.generator, self.other = np.random.default_rng(), random.Random()
+        self.own = Hidden()
 
     def __getitem__(self, index):
-        return self.generator.random() + self.other.random()
+        return self.own.generator.random() + self.own.other.random()
 
 
 class PrivateSampler(Private):
     def __iter__(self):
-        return iter(self.generator.permutation(23).tolist())
+        return iter(self.own.generator.permutation(23).tolist())
 
 
 class PrivateStream(Private, data.IterableDataset):
@@ -204,7 +213,11 @@ def test_an_unknown_generator_is_refused_and_can_be_reseeded(role, kind, workers
 
     def reseeded():
         owner = kind()
-        return {"dataset": Noisy(), role: owner, "reseed": [owner.generator, owner.other.seed]}
+        return {
+            "dataset": Noisy(),
+            role: owner,
+            "reseed": [owner.own.generator, owner.own.other.seed],
+        }
 
     assert everything(3, make=reseeded, num_workers=workers) == everything(make=reseeded)
 

@@ -141,7 +141,7 @@ def test_slurms_signal_to_one_rank_saves_on_all_when_that_is_safe(unbroken, tmp_
     assert agreed(3, job) == unbroken[1]
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
     [saved] = tmp_path.glob("hpc_ckpt_*")
-    assert torch.load(saved)["global_step"] == step
+    assert torch.load(saved)["global_step"] == step + (hook == "optimizer_step")
     assert agreed(2, lambda: weights(tmp_path, saved, validates=True)) == unbroken[1]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from seedbank import _native
-from seedbank._base import checked, world
+from seedbank._base import checked
 from seedbank._base.exactness import Exactness
 from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank._base.shared import SharedNumber
@@ -80,7 +80,7 @@ class Dataset(Generic[T_co]):
         self._trainer = os.getpid(), threading.get_ident()
         self._tell_dataset(epoch)
         if self._repeats:
-            self._repeats.start_epoch(epoch, (world.membership() or (0, 1))[1])
+            self._repeats.start_epoch()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -113,11 +113,8 @@ class Dataset(Generic[T_co]):
         with (scope := self._scope(key)):
             sample = self.dataset[index if key is index or key == index else key]
             is_repeat = repeats and repeats.has_seen(key)
-            is_early = repeats and is_for_loader and repeats.wants_early_load()
-            has_drawn = bool((is_repeat or is_early) and (self._reseed or scope.drawn()))
-        if repeats and is_early:
-            repeats.note_early_load(has_drawn)
-        if repeats and is_repeat and has_drawn:
+            has_drawn = bool(is_repeat and (self._reseed or scope.drawn()))
+        if repeats and has_drawn:
             repeats.count_repeat(self.epoch)
         if repeats and is_for_loader and self._probed_in != os.getpid():
             self._probed_in = os.getpid()

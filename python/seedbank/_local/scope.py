@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import Protocol
+from typing import Any, Protocol
 
 from seedbank import _native
 from seedbank._base import checked
@@ -91,6 +91,23 @@ class Scope:
                     f"{late} was first imported inside the scope {self._path}, which did not seed "
                     "it; import it before"
                 )
+
+    def progress(self) -> dict[str, bytes]:
+        """For `go_on_from`. Ask only just before leaving the open scope."""
+        moved = (it for it in self._saved() if it[1].finish(it[2]) is not None)
+        return {name: local.encode(local.get()) for name, local, _ in moved}
+
+    def go_on_from(self, progress: Mapping[str, bytes]) -> None:
+        """Just after entering, so that the draws follow those of an earlier block."""
+        for name, local, _ in self._saved():
+            if name in progress:
+                local.set(local.decode(progress[name]))
+
+    def _saved(self) -> list[tuple[str, Local, Any]]:
+        starts = self._entries[-1][0]
+        defaults = len(starts) - len(self._private)
+        names = [it.library for it, _ in starts[:defaults]] + [*map(str, range(len(self._private)))]
+        return [(name, it, start) for name, (it, start) in zip(names, starts) if it.can_be_saved]
 
     def drawn(self) -> Ends:
         """Where the open scope has got to. Ask only just before leaving it.

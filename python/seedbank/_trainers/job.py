@@ -27,6 +27,7 @@ from seedbank._trainers.seeds import RoundSeed
 from seedbank._trainers.service import Service
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch import _kernels
+from seedbank.torch._data.indexed import Indexed
 from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.reader import Reader
 from seedbank.torch._data.step import Pass, Position, Step
@@ -51,6 +52,7 @@ class Options:
     reseed: Any
     watch_every: int
     exact: bool | None
+    split: Any
 
     def exactness(self) -> Exactness:
         if self.exact and not self.fixed_sum:
@@ -111,6 +113,9 @@ class Job:
         self._trained: Trained | None = None
         self._loaded: list[State] = []
         self._slots_read = list(self.saved.slots_read or ()) if self.saved else []
+        self._loaded_bookmark: str | None = None
+        self._bookmark: Callable[[], str | None] = lambda: None
+        """Of the last step that was trained."""
         self._last_read: tuple[Position, Contents] | None = None
         self._open = contextlib.ExitStack()
         self._until_closed = contextlib.ExitStack()
@@ -147,16 +152,17 @@ class Job:
         """
         self.plan = self._reader = self._last_read = None
         if self._trained:
-            self._slots_read = []
+            self._slots_read, self._loaded_bookmark, self._bookmark = [], None, lambda: None
         if reason := why_not_ours or loaders.why_not_readable(loader):
-            if self._options.global_batch_size is not None:
-                raise InvalidArgumentError(f"global_batch_size cannot be kept, since {reason}")
+            for option in "global_batch_size", "split":
+                if getattr(self._options, option) is not None:
+                    raise InvalidArgumentError(f"{option} cannot be kept, since {reason}")
             self.breach(
                 f"{reason}. So the order, the data's draws and the gradient sum are the stock "
                 "Trainer's, and a resume may not give the same weights"
             )
             return None
-        source = loaders.source_of(loader, self._options.reseed)
+        source = loaders.source_of(loader, self._options.reseed, self._options.split)
         slots = self.count_slots(source.batch_size, accumulation)
         layout = Layout(
             slots,
@@ -171,7 +177,11 @@ class Job:
         self._reader.check_ranks_agree()
         if self.resume and is_as_saved:
             self.resume.check_layout(self._reader)
-        self.plan, self._accumulation = Plan(self._reader, accumulation), accumulation
+        self.plan, self._accumulation = Plan(self._reader, accumulation, limit), accumulation
+        if self.resume and is_as_saved and not self._trained:
+            self._loaded_bookmark = bookmark = self.resume.bookmark()
+            self._bookmark = lambda: bookmark
+            self._reader.restore(bookmark)
         return self.plan
 
     def note_loaded(self, model: Any, optimizers: Sequence[Any]) -> None:
@@ -193,7 +203,8 @@ class Job:
         """What is left of the epoch."""
         assert self.plan
         self.position = position
-        return self.plan.reader.read(position, self._scope, self.watch.schedule)
+        bookmark = self._loaded_bookmark
+        return self.plan.reader.read(position, self._scope, self.watch.schedule, bookmark)
 
     def stock_step(self, number: int, passes: int) -> Step:
         """Where the loader is not ours, only the scopes are."""
@@ -228,7 +239,7 @@ class Job:
 
     def enter_update(self, step: Step) -> None:
         """The update must draw alike on all ranks, or their copies of the model drift apart."""
-        self.has_updated = True
+        self.has_updated, self._loaded_bookmark, self._bookmark = True, None, step.bookmark
         self.enter(step.scope_of("optimizer"))
 
     def leave(self, error: BaseException | None = None) -> None:
@@ -262,6 +273,7 @@ class Job:
             slots_read=last_read + self._slots_read[-1:],
             generators=generators,
             is_torn=is_torn,
+            bookmark=self._bookmark(),
         ).as_dict()
 
     @contextlib.contextmanager
@@ -326,11 +338,14 @@ class Job:
             watch.begin_from(trained.step, self._first_states(trained, proof), proof)
         if differs or (resume and resume.is_branch):
             self._slots_read = []
-        if resume and self.saved and self._reader and self._slots_read and not attempt.has_evidence:
-            reader, then = self._reader, self.saved.proof.settings if self.saved.proof else {}
-            attempt.check_loaded(
-                "the last samples", lambda: (resume.why_other_data(reader, self._scope), then)
-            )
+        if resume and self.saved and (reader := self._reader):
+            then = self.saved.proof.settings if self.saved.proof else {}
+            # A stream shows that as it finds its place, which would take too long to do twice.
+            reader.on_other_samples = lambda problem: attempt.refute(problem, then)
+            if self._slots_read and isinstance(reader.source, Indexed) and not attempt.has_evidence:
+                attempt.check_loaded(
+                    "the last samples", lambda: (resume.why_other_data(reader, self._scope), then)
+                )
         if not attempt.has_evidence:
             attempt.conclude()
 

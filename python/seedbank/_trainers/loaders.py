@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.utils import data
 
-from seedbank.torch._data.sources import Source, is_split_by_rank, source_for
+from seedbank.torch._data.choosing import is_split_by_rank, source_for
+from seedbank.torch._data.sources import Source
 
 _WORKER_OPTIONS = (
     "num_workers",
@@ -31,14 +32,20 @@ def why_not_readable(loader: Any) -> str | None:
 
 def is_unshuffled(loader: Any) -> bool:
     """Whether it has the sampler that a `DataLoader` gets when nobody asks for one."""
-    return type(getattr(loader.batch_sampler, "sampler", loader.sampler)) is data.SequentialSampler
+    owner = loader if loader.batch_sampler is None else loader.batch_sampler
+    return type(getattr(owner, "sampler", None)) is data.SequentialSampler
 
 
-def source_of(loader: Any, reseed: Any) -> Source:
+def source_of(loader: Any, reseed: Any, split: Any) -> Source:
     is_unbatched = loader.batch_sampler is None
     collate = functools.partial(_only, loader.collate_fn) if is_unbatched else loader.collate_fn
     return source_for(
-        loader.dataset, **_ordering(loader), collate_fn=collate, reseed=reseed, name="train"
+        loader.dataset,
+        **_ordering(loader),
+        collate_fn=collate,
+        reseed=reseed,
+        name="train",
+        split=split,
     )
 
 

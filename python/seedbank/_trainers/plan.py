@@ -14,6 +14,7 @@ from seedbank._base import checked
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data.layout import Layout, share
 from seedbank.torch._data.reader import Reader
+from seedbank.torch._data.sources import Epoch
 from seedbank.torch._data.step import Pass, Step
 
 
@@ -22,6 +23,17 @@ class Plan:
     reader: Reader
     accumulation: int
     """The user's."""
+    limit: float
+    """As for `slots_within`."""
+
+    def begin_epoch(self, epoch: int, *, is_forecast: bool = False) -> None:
+        """Makes the counts those of that epoch, since a sampler's may differ in length."""
+        reader = self.reader
+        count = reader.source.count_slots_in(
+            Epoch(reader.seed.value, epoch), begins=not is_forecast
+        )
+        limit = slots_within(self.limit, self.layout.slots, self.accumulation, count)
+        reader.fix_length(count, limit)
 
     @property
     def layout(self) -> Layout:

@@ -59,6 +59,9 @@ class Resume:
     def threads(self) -> int | None:
         return self.saved.threads if self.saved and not self.is_branch else None
 
+    def bookmark(self) -> str | None:
+        return self.saved.bookmark if self.saved and not self.differs else None
+
     def check_layout(self, reader: Reader | None) -> None:
         if not (self.saved and reader):
             return
@@ -78,7 +81,7 @@ class Resume:
         assert self.saved and self.saved.slots_read
         for slot in self.saved.slots_read:
             position = Position(slot["epoch"], slot["step_in_epoch"], slot["step"])
-            step = next(reader.read(position, scopes, Schedule(1)), None)
+            step = next(reader.read(position, scopes, Schedule(1), self.bookmark()), None)
             contents = step.passes[0].contents if step and step.passes else None
             if world.broadcast(contents and slot_read(position, contents) == slot):
                 return None

@@ -18,7 +18,12 @@ _FIELDS: dict[str, Any] = {"seed": str, "epoch": int, "epoch_began_at": int, "th
 _FIELDS |= {"layout": dict | None, "checkpoint": dict | None}
 _LAYOUT_FIELDS = {"slots": int, "batch_size": int | None, "epoch_slots": int | None}
 _SLOT_FIELDS = {"epoch": int, "step_in_epoch": int, "step": int, "samples": str}
-_LATER_FIELDS: dict[str, Any] = {"history": str, "data_seed": str, "accumulation": int}
+_LATER_FIELDS: dict[str, Any] = {
+    "history": str,
+    "data_seed": str,
+    "accumulation": int,
+    "bookmark": str,
+}
 _LATER_FIELDS |= {"proof": dict, "slots_read": list, "generators": list, "is_torn": bool}
 """Each may be missing."""
 _MOST_THREADS = 1 << 16
@@ -41,6 +46,8 @@ class Saved:
     """The place and the samples' checksum of slot 0, in the last step and in the first."""
     generators: list[dict[str, str]] | None = None
     """Each rank's registered states, which so need no server."""
+    bookmark: str | None = None
+    """The place in a stream or a sampler."""
     is_torn: bool | None = None
     """Whether it was saved in the middle of an update."""
 

@@ -317,7 +317,7 @@ pub struct History {
 #[derive(Message)]
 pub struct HistoryCut {}
 
-/// The step, the kind of state or 0, and the group of members.
+/// By the step, the kind of state or `u32::MAX` for the step's work, and the group of members.
 #[derive(Message)]
 pub struct StepPiece {
     #[prost(message, required, tag = "1")]

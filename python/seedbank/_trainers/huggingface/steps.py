@@ -38,7 +38,11 @@ class Steps:
 
     def begin_epoch(self, state: Any, control: Any) -> None:
         if self._job.plan:
-            self._epoch = self._job.read(self._position_at(state.global_step))
+            position = self._job.position
+            if self._epoch is not None:
+                position = Position(position.epoch + 1, 0, state.global_step)
+            self._job.plan.begin_epoch(position.epoch)
+            self._epoch = self._job.read(position)
             is_over = (
                 self._job.resume
                 and not self._job.has_updated
@@ -139,18 +143,6 @@ class Steps:
             done = (self._step.number - position.epoch_began_at) * slots + self._step.slots
             total = plan.reader.count_slots() or state.max_steps * slots
             state.epoch = position.epoch + done / total
-
-    def _position_at(self, step: int) -> Position:
-        job = self._job
-        assert job.plan
-        if self._epoch is not None:
-            return Position(job.position.epoch + 1, 0, step)
-        epoch, done = 0, step
-        if job.plan.reader.count_slots() is not None:
-            epoch, done = divmod(step, max(job.plan.count(bool), 1))
-        elif job.saved:
-            epoch, done = job.saved.epoch, step - job.saved.epoch_began_at
-        return Position(epoch, 0 if self._trainer.args.ignore_data_skip else done, step)
 
     def _end_batches(self) -> None:
         trainer, job = self._trainer, self._job

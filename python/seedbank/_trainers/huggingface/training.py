@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from seedbank._trainers.huggingface import checkpoints, rollouts, saving
+from seedbank._trainers.huggingface import checkpoints, epochs, rollouts, saving
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.settings import settings_of
 from seedbank._trainers.huggingface.steps import Steps
@@ -70,6 +70,8 @@ class Training:
                 trainer,
                 set_initial_training_values=self._set_initial_training_values,
                 get_total_train_batch_size=self._get_total_train_batch_size,
+                _init_training_state=self._init_training_state,
+                _run_epoch=self._run_epoch,
                 _update_auto_batch_size=self._update_auto_batch_size,
                 _save_checkpoint=self._save_checkpoint,
                 _load_rng_state=self._load_rng_state,
@@ -142,7 +144,22 @@ class Training:
             # The stock Trainer groups by one rank's part of a step.
             plain.sampler.batch_size = self._global_batch(plan)
         args.gradient_accumulation_steps = plan.passes
-        return stock(args, _Length(plan, plain.dataset))
+        return epochs.forecast(plan, args, stock(args, _Length(plan, plain.dataset)))
+
+    def _init_training_state(
+        self, stock: Callable[..., Any], *arguments: Any, **keywords: Any
+    ) -> Any:
+        skipped, job = stock(*arguments, **keywords), self._job
+        if not (job and job.plan):
+            return skipped
+        job.position = at = epochs.first_position(
+            job, self._trainer.args, self._trainer.state.global_step
+        )
+        is_sized = job.plan.reader.count_slots() is not None
+        return (at.epoch, at.step_in_epoch * job.plan.passes) if is_sized else skipped
+
+    def _run_epoch(self, stock: Callable[..., Any], **keywords: Any) -> Any:
+        return epochs.run_epoch(self._the_job(), stock, **keywords)
 
     def _get_total_train_batch_size(self, stock: Callable[..., Any], args: Any) -> Any:
         plan = self._job and self._job.plan

@@ -228,6 +228,10 @@ class Fit:
 
     def _run_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         self._place_callback()
+        if plan := self._plan:
+            plan.begin_epoch(self._trainer.current_epoch)
+            with contextlib.suppress(TypeError):
+                progress.resize_epoch(self._trainer, plan.count(plan.batches_in))
         stock(self.batches.fetcher() if self._plan else fetcher)
 
     def _seek(self, stock: Callable[[Any], None], fetcher: Any) -> None:

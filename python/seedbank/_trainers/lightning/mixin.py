@@ -29,10 +29,13 @@ class Mixin:
         reseed: Any = (),
         watch_every: int = 1,
         exact: bool | None = None,
+        split: Any = None,
         **keywords: Any,
     ) -> None:
         super().__init__(**keywords)
-        self._seedbank_options = Options(global_batch_size, fixed_sum, reseed, watch_every, exact)
+        self._seedbank_options = Options(
+            global_batch_size, fixed_sum, reseed, watch_every, exact, split
+        )
         self._seedbank_callback = self._Callback()
         self._seedbank_round = 0
         self._seedbank_fitted_here = False

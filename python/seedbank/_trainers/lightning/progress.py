@@ -30,6 +30,14 @@ def recount_epochs(pl: Any, fit_loop: Any) -> None:
         fit_loop.epoch_loop._batches_that_stepped += 1
 
 
+def resize_epoch(trainer: Any, batches: int) -> None:
+    """Lightning takes the first epoch's length for all."""
+    if batches and batches != trainer.fit_loop.max_batches:
+        trainer.fit_loop.max_batches = batches
+        if isinstance(trainer.val_check_interval, float):
+            trainer.val_check_batch = max(int(batches * trainer.val_check_interval), 1)
+
+
 def recount_batches(loop: Any, accumulation: int) -> None:
     """A checkpoint's steps hold for any accumulation, and for one from within a step."""
     progress = loop.batch_progress

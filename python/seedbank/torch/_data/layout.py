@@ -2,7 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+from seedbank._base import world
+
+T = TypeVar("T")
 
 
 def share(slots: int, member: int, members: int) -> range:
@@ -22,6 +26,15 @@ class Layout:
     """The most slots that an epoch may have."""
     is_dealt_round: bool = False
     """For a sharded model, whose ranks meet in every pass and so need consecutive slots in each."""
+
+    @property
+    def is_group(self) -> bool:
+        """Whether the members are the ranks of the process group."""
+        return world.membership() == (self.member, self.members)
+
+    def gather(self, value: T) -> list[T]:
+        """Every member's, if they are a group, and otherwise this one's."""
+        return world.gather(value) if self.is_group else [value]
 
     def share(self, slots: int) -> range:
         if self.is_dealt_round:

@@ -13,8 +13,6 @@ from seedbank.torch._data.reader import Reader
 from seedbank.torch._data.step import Position, Recorder, Scopes, Step
 from seedbank.torch._records.schedule import Schedule
 
-_FORMAT_VERSION = 1
-
 
 class Loader:
     """What `Streams.loader` returns.
@@ -32,6 +30,8 @@ class Loader:
         self._position = Position()
         self._saved_seed: int | None = None
         self._has_started = False
+        self._bookmark: Callable[[], str | None] = lambda: None
+        self._loaded_bookmark: str | None = None
 
     @property
     def dataset(self) -> Any:
@@ -57,18 +57,24 @@ class Loader:
         self._check_start()
         recorder = self._recorder()
         recorded = recorder.schedule if recorder else Schedule()
-        for step in self._reader.read(self._position, self._scopes, recorded):
+        # A loop that was left within an epoch goes on there as a resume would.
+        is_within = self._position.step_in_epoch > 0
+        bookmark = self._loaded_bookmark or (self._bookmark() if is_within else None)
+        self._loaded_bookmark = None
+        for step in self._reader.read(self._position, self._scopes, recorded, bookmark):
             if recorder := self._recorder():
                 contents = {it.slot: it.contents for it in step.passes if not it.is_spare}
                 recorder.loaded(step.loader, step.number, contents)
-            self._position = self._position.after_step()
+            self._position, self._bookmark = self._position.after_step(), step.bookmark
             yield dataclasses.replace(step, recorder=recorder)
         self._position = self._position.after_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last step that was yielded."""
+        bookmark = self._loaded_bookmark or self._bookmark()
         return self._reader.describe() | {
-            "format_version": _FORMAT_VERSION,
+            # Under a key of its own, `torch.distributed.checkpoint` would refuse older states.
+            "format_version": (2, bookmark) if bookmark else 1,
             "seed": str(self._reader.seed.value),
             **dataclasses.asdict(self._position),
         }
@@ -76,7 +82,9 @@ class Loader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Goes on from there, on any number of ranks. Another layout or seed is refused."""
         is_mapping = isinstance(state_dict, Mapping)
-        if is_mapping and state_dict.get("format_version", 1) != _FORMAT_VERSION:
+        version = state_dict.get("format_version", 1) if is_mapping else 1
+        version, bookmark = version if isinstance(version, list | tuple) else (version, None)
+        if version != (2 if bookmark else 1):
             raise CheckpointError("the loader's state is of a newer format; upgrade seedbank")
         if not is_mapping or self.state_dict().keys() - state_dict.keys():
             raise CheckpointError(f"expected a loader's state_dict, not {state_dict!r:.80}")
@@ -85,6 +93,9 @@ class Loader:
         ]
         if problem := why_not_resumable(state_dict, self._reader.describe()):
             self._depart(problem)
+            bookmark = None
+        self._reader.restore(bookmark)
+        self._loaded_bookmark, self._bookmark = bookmark, lambda: bookmark
         self._saved_seed = int(state_dict["seed"])
         self._position = Position(*position)
 

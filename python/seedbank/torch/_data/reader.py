@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from seedbank._base import world
 from seedbank._base.exactness import Exactness
 from seedbank._local.scope import Seed, derive
 from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data import bookmarks
+from seedbank.torch._data.indexed import Indexed
 from seedbank.torch._data.layout import Layout
-from seedbank.torch._data.sources import Epoch, Loaded, Source, Streamed
+from seedbank.torch._data.sources import Epoch, Request, Source, Taken
 from seedbank.torch._data.step import Pass, Position, Scopes, Step
+from seedbank.torch._data.streamed import Split, Whole
 from seedbank.torch._records.schedule import Schedule
 
 
 class Reader:
-    """Reads any epoch from any step on. It keeps no position."""
+    """Reads any epoch from any step on. It keeps no position, but each step has a bookmark."""
 
     def __init__(
         self,
@@ -33,12 +36,14 @@ class Reader:
         self.seed = seed
         self.layout = layout
         self.exactness = exactness
+        self.on_other_samples = self._refuse_other_samples
+        self._count: int | None = None
+        self._first_count = self.count_slots()
         self._has_probed = False
         self._tasks = _Tasks()
         options = {**workers, "in_order": True} if "in_order" in workers else dict(workers)
-        if isinstance(source, Streamed):
-            # With more, a stream splits itself among them, and its order depends on their number.
-            options["num_workers"] = min(options.get("num_workers", 0), 1)
+        if most := source.most_workers(layout):
+            options["num_workers"] = min(options.get("num_workers", 0), most)
         options["worker_init_fn"] = functools.partial(_start_worker, workers.get("worker_init_fn"))
         # Otherwise each epoch would take a draw from the default generator.
         options["generator"] = torch.Generator()
@@ -48,44 +53,70 @@ class Reader:
 
     def count_slots(self) -> int | None:
         """In an epoch, if that is known."""
-        count, limit = self.source.count_slots(), self.layout.limit
+        count, limit = self._count or self.source.count_slots(), self.layout.limit
         return count if count is None or limit is None else min(count, limit)
+
+    def fix_length(self, count: int | None, limit: int | None) -> None:
+        """For a trainer, which plans each epoch before it reads it."""
+        self._count, self.layout = count, dataclasses.replace(self.layout, limit=limit)
 
     def describe(self) -> dict[str, Any]:
         """What a resume must agree on."""
-        slots, batch_size = self.layout.slots, self.source.batch_size
-        return {"slots": slots, "batch_size": batch_size, "epoch_slots": self.count_slots()}
+        # A sampler's epochs may differ in length, so its first one counts.
+        has_sampler = isinstance(self.source, Indexed) and self.source.has_sampler
+        return {
+            "slots": self.layout.slots,
+            "batch_size": self.source.batch_size,
+            "epoch_slots": self._first_count if has_sampler else self.count_slots(),
+        }
 
-    def read(self, start: Position, scopes: Scopes, recorded: Schedule) -> Iterator[Step]:
+    def restore(self, bookmark: str | None) -> None:
+        if bookmark:
+            self.source.restore(bookmarks.from_text(bookmark))
+
+    def read(
+        self, start: Position, scopes: Scopes, recorded: Schedule, bookmark: str | None = None
+    ) -> Iterator[Step]:
         """What is left of the epoch. Those steps that are `recorded` come with their contents."""
-        seed, name, position, loaded = self.seed.value, self.source.name, start, []
-        epoch = Epoch(seed, start.epoch, recorded.counted_from(start.epoch_began_at))
+        epoch = Epoch(self.seed.value, start.epoch, recorded.counted_from(start.epoch_began_at))
         if not self._has_probed and (problem := self.source.why_order_may_change(epoch)):
             self.exactness.breach(problem, speaks=self.layout.member == 0)
-        self._tasks.listed = self.source.tasks(
-            epoch, self.layout, start.step_in_epoch, probes=not self._has_probed
+        request = Request(
+            epoch=epoch,
+            layout=self.layout,
+            start=start.step_in_epoch,
+            probes=not self._has_probed,
+            bookmark=bookmarks.from_text(bookmark) if bookmark else None,
+            load=functools.partial(self._load, epoch),
+            workers=self._workers.num_workers,
+            ahead=self._workers.num_workers * (self._workers.prefetch_factor or 0),
+            on_other_samples=lambda: self.on_other_samples(_other_samples(start.step)),
         )
-        self._workers.generator.manual_seed(derive(seed, "workers", name, start.epoch).seed)
-        for piece in self._workers:
-            if not piece.slots:
-                return
-            if piece.probe:
-                self._check(*piece.probe)
-            loaded += piece.batches
-            if piece.ends_step:
-                yield self._step(position, piece.slots, loaded, scopes)
-                position, loaded = position.after_step(), []
+        position = start
+        for taken in self.source.steps(request):
+            yield self._step(position, taken, scopes)
+            position = position.after_step()
 
     def check_ranks_agree(self) -> None:
         """On the layout, since ranks that take different numbers of steps would hang."""
-        for member, theirs in enumerate(everyone := self._gather(self.describe())):
+        for member, theirs in enumerate(everyone := self.layout.gather(self.describe())):
             if theirs != everyone[0]:
                 raise InvalidArgumentError(
                     f"loader {self.source.name!r} has {everyone[0]} on rank 0, and {theirs} on "
                     f"rank {member}; give every rank the whole dataset, since the loader splits it"
                 )
 
-    def _step(self, position: Position, slots: int, loaded: list[Loaded], scopes: Scopes) -> Step:
+    def _load(self, epoch: Epoch, tasks: Iterator[Any]) -> Iterator[Any]:
+        self._tasks.listed = tasks
+        seed = derive(epoch.seed, "workers", self.source.name, epoch.number).seed
+        self._workers.generator.manual_seed(seed)
+        for piece in self._workers:
+            if piece.probe:
+                self._check(*piece.probe)
+            yield piece.loaded
+
+    def _step(self, position: Position, taken: Taken, scopes: Scopes) -> Step:
+        slots, loaded, bookmark = taken
         own, last = len(self.layout.share(slots)), len(loaded) - 1
         passes = [
             Pass(slot, *it, is_spare=number >= own, is_first=number == 0, is_last=number == last)
@@ -101,11 +132,12 @@ class Reader:
             scopes=scopes,
             exactness=self.exactness,
             position=position,
+            bookmark=lambda: bookmarks.to_text(bookmark()),
         )
 
     def _check(self, first: str | None, second: str | None) -> None:
         self._has_probed, name = True, self.source.name
-        everyone = self._gather((first, second))
+        everyone = self.layout.gather((first, second))
         if any(first != second for first, second in everyone):
             problem = (
                 f"loader {name!r} loaded one slot twice and got two results, so its dataset or "
@@ -114,10 +146,16 @@ class Reader:
             )
         elif len({first for first, _ in everyone}) == 1:
             return
-        elif isinstance(self.source, Streamed):
+        elif isinstance(self.source, Split):
+            raise InvalidArgumentError(
+                f"the ranks of loader {name!r} got different streams for one part; split must not "
+                "depend on the rank, so build the dataset without any splitting by node"
+            )
+        elif isinstance(self.source, Whole):
             raise InvalidArgumentError(
                 f"the ranks of loader {name!r} read different streams, of which each would keep "
-                "only a part; let the dataset yield all of its samples on every rank"
+                "only a part; let the dataset yield all of its samples on every rank, and "
+                "have split= divide it"
             )
         else:
             problem = (
@@ -127,9 +165,14 @@ class Reader:
             )
         self.exactness.breach(problem, speaks=self.layout.member == 0)
 
-    def _gather(self, value: Any) -> list[Any]:
-        is_whole_group = world.membership() == (self.layout.member, self.layout.members)
-        return world.gather(value) if is_whole_group else [value]
+    def _refuse_other_samples(self, problem: str) -> None:
+        self.exactness.breach_on_resume(problem, speaks=self.layout.member == 0)
+
+
+def _other_samples(step: int) -> str:
+    return (
+        f"the stream has other samples near step {step} than it had when the checkpoint was saved"
+    )
 
 
 class _Tasks:
@@ -151,6 +194,3 @@ def _start_worker(theirs: Callable[[int], None] | None, worker: int) -> None:
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if theirs:
         theirs(worker)
-    if any(kind.__module__ == "datasets.iterable_dataset" for kind in type(info.dataset).__mro__):
-        # Hugging Face's streams shuffle differently in a worker, even if it is the only one.
-        torch.utils.data.get_worker_info = lambda: None

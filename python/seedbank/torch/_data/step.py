@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from seedbank._base.exactness import Exactness
@@ -75,6 +75,8 @@ class Step:
     scopes: Scopes = dataclasses.field(repr=False)
     exactness: Exactness = dataclasses.field(repr=False)
     position: Position | None = dataclasses.field(default=None, repr=False)
+    bookmark: Callable[[], str | None] = dataclasses.field(default=lambda: None, repr=False)
+    """What a resume after this step needs beside its position."""
     recorder: Recorder | None = dataclasses.field(default=None, repr=False)
     _updates: Iterator[int] = dataclasses.field(default_factory=itertools.count, repr=False)
 

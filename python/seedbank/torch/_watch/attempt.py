@@ -55,7 +55,7 @@ class Attempt:
         """What the resume has found as it was saved."""
         self._repeated: set[int] = set()
         self._covered: set[int] = set()
-        self._owes_verdict = False
+        self._owes_verdict = self._has_branched = False
 
     @property
     def has_begun(self) -> bool:
@@ -111,6 +111,14 @@ class Attempt:
             self._depart(self._first_step, found[0], found[1])
         elif found:
             self._loaded.append(what)
+
+    def refute(self, problem: str, then: Mapping[str, str]) -> None:
+        """For what is found wrong after the start, but before the first step."""
+        assert self._first_step is not None
+        if not self._has_branched:
+            self._depart(
+                self._first_step, problem, self._decided(lambda: changes(then, self.settings))
+            )
 
     def settle(self, step: int) -> None:
         """After an update in `step`, it compares what is held back with the earlier record."""
@@ -188,6 +196,7 @@ class Attempt:
         world.gather(None)
         self._history.id = self._decided(lambda: self._history.branch(step))
         self._covered.discard(step)
+        self._has_branched = True
         self._recorded_until, self._owes_verdict, self._is_announced = 0, False, False
         self._announce()
         self.on_branch()

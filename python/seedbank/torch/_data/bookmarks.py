@@ -1,0 +1,58 @@
+"""A reader's place in its data, as text for a checkpoint."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from seedbank.errors import CheckpointError
+
+_OF_NUMPY = [np.ndarray, np.dtype, np.zeros(1).__reduce__()[0], np.int64().__reduce__()[0]]
+_OF_NUMPY += {type(np.dtype(it)) for it in "?bhilqBHILQefdSU"}
+
+
+def is_stateful(value: Any) -> bool:
+    """By torchdata's convention."""
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def states_of(holders: Iterable[Any]) -> list[Any]:
+    return [copy.deepcopy(it.state_dict()) if is_stateful(it) else None for it in holders]
+
+
+def load_states(holders: Iterable[Any], states: list[Any] | None) -> None:
+    for holder, state in zip(holders, states or ()):
+        if state is not None and is_stateful(holder):
+            holder.load_state_dict(copy.deepcopy(state))
+
+
+def to_text(bookmark: dict[str, Any]) -> str | None:
+    """States that only running their code could load are left out, so a resume starts at the top."""
+    if not bookmark:
+        return None
+    for attempt in bookmark, bookmark | {"states": None}:
+        try:
+            torch.save(attempt, file := io.BytesIO())
+            from_text(text := base64.b64encode(file.getvalue()).decode())
+        except (CheckpointError, pickle.PicklingError, AttributeError, TypeError):
+            continue
+        return text
+    return None
+
+
+def from_text(text: str) -> dict[str, Any]:
+    allowed = torch.serialization.get_safe_globals()
+    try:
+        with torch.serialization.safe_globals([it for it in _OF_NUMPY if it not in allowed]):
+            return dict(torch.load(io.BytesIO(base64.b64decode(text)), "cpu", weights_only=True))
+    except Exception as cause:  # Damage may come out of the unpickler as any error.
+        raise CheckpointError(
+            "the checkpoint's place in the data is damaged; resume from an earlier checkpoint"
+        ) from cause

@@ -1,0 +1,254 @@
+"""An iterable dataset, which every rank reads whole or each slot reads a part of."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from seedbank._base.fingerprint import fingerprint_of_object
+from seedbank._local.held import EpochCounters, HeldGenerators
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data import hugging_face
+from seedbank.torch._data.layout import Layout
+from seedbank.torch._data.parts import Batch, Mark, Part
+from seedbank.torch._data.sources import Epoch, Loaded, Piece, Request, Source, Taken
+
+Splitter = Callable[[Any, int, int], Any]
+"""Takes the dataset, a part's number and the number of parts."""
+
+
+@dataclasses.dataclass
+class Streamed(Source):
+    """A worker keeps its place in it. So its first task says what to read, and the others go on."""
+
+    def __post_init__(self) -> None:
+        self._counters = EpochCounters(self.dataset)
+        self._held = HeldGenerators(self.collate)
+        self._parts: dict[int | None, Part] = {}
+        self._pieces: Iterator[Piece] = iter(())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parts": {}, "_pieces": iter(())}
+
+    def __getitem__(self, task: tuple[Any, ...] | None) -> Piece:
+        if task:
+            self._pieces = self._read(*task)
+        return next(self._pieces, Piece(None))
+
+    def _read(self, *task: Any) -> Iterator[Piece]:
+        raise NotImplementedError
+
+    def _seed_shuffles(self, epoch: Epoch) -> None:
+        hugging_face.seed_shuffles(self.dataset, self.deriving("stream", epoch._replace(number=0)))
+
+    def _collate(self, epoch: Epoch, is_recorded: bool, part: int | None, batch: Batch) -> Loaded:
+        first = batch.number * (self.batch_size or 1)
+        positions = range(first, first + len(batch.samples))
+        indices = positions if part is None else [(part, it) for it in positions]
+
+        def collate() -> Loaded:
+            # A collator may change its samples, and a repeated slot is collated again.
+            samples = [dict(it) if type(it) is dict else it for it in batch.samples]
+            return self.collated(is_recorded, indices, samples)
+
+        return self.load_keyed(
+            self._held, epoch, [first] if part is None else [first, part], collate
+        )
+
+    def _first_batch(self, epoch: Epoch, part: Part, number: int | None) -> str | None:
+        batch = next(part.read(epoch, 0, None, 2), None)
+        return fingerprint_of_object(batch and self._collate(epoch, False, number, batch).batch)
+
+
+@dataclasses.dataclass
+class Whole(Streamed):
+    """Every rank reads all of the stream, in one process, and collates its own slots."""
+
+    def most_workers(self, layout: Layout) -> int:
+        """With more, a stream splits itself among them, and its order depends on their number."""
+        return 1
+
+    def steps(self, request: Request) -> Iterator[Taken]:
+        epoch, layout = request.epoch, request.layout
+        self._seed_shuffles(epoch)
+        _, marks = _marks_in(request, "whole")
+        task = epoch, layout, request.start, marks.get(0), request.probes
+        is_checked = not marks
+        for piece in request.load(itertools.chain([task], itertools.repeat(None))):
+            slots, loaded, mark, has_other_samples = piece
+            if not is_checked and any(layout.gather(has_other_samples)):
+                request.on_other_samples()
+            if not slots:
+                return
+            is_checked = True
+            yield Taken(slots, loaded, functools.partial(_bookmark, epoch, "whole", 0, {0: mark}))
+
+    def _read(self, *task: Any) -> Iterator[Piece]:
+        epoch, layout, start, mark, probes = task
+        if not self._parts:
+            self._parts[None] = Part(self, self.dataset, None, [self._counters])
+        part, first = self._parts[None], start * layout.slots
+        probe = [self._first_batch(epoch, part, None) for _ in range(2 * probes)]
+        left = None if layout.limit is None else max(layout.limit - first, 0)
+        batches = itertools.islice(part.read(epoch, first, mark, layout.slots), left)
+        for number in itertools.count(start):
+            step = list(itertools.islice(batches, layout.slots))
+            own = [step[it] for it in layout.to_load(len(step))] if step else []
+            loaded = [self._collate(epoch, number in epoch.recorded, None, it) for it in own]
+            yield Piece((len(step), loaded, step and step[0].mark, part.has_other_samples), probe)
+            probe = []
+
+
+class _Read(NamedTuple):
+    """A batch of one part. They are trained in this order."""
+
+    number: int
+    part: int
+    mark: Mark
+    loaded: Loaded | None
+
+
+@dataclasses.dataclass
+class Split(Streamed):
+    """Each slot has a part. Once one has ended the others take its turns, so steps stay full."""
+
+    split: Splitter
+
+    def count_slots(self) -> None:
+        return None
+
+    def most_workers(self, layout: Layout) -> int:
+        return max(len(_own_parts(layout)), 1)
+
+    def steps(self, request: Request) -> Iterator[Taken]:
+        epoch, layout = request.epoch, request.layout
+        self._seed_shuffles(epoch)
+        kind = f"{layout.slots} parts"
+        first, marks = _marks_in(request, kind)
+        counts = dict(request.bookmark["counts"]) if marks and request.bookmark else {}
+        rounds = self._rounds(request, marks, counts)
+        waiting: collections.deque[_Read] = collections.deque()
+        for number in itertools.count(first):
+            size = layout.slots if layout.limit is None else layout.limit - number * layout.slots
+            size = min(size, layout.slots)
+            while len(waiting) < size and (read := next(rounds, None)):
+                is_as_dealt = not waiting and len(read) == size == layout.slots >= layout.members
+                is_as_dealt &= read[0].number == read[-1].number
+                waiting += read if is_as_dealt else _shared(layout, read)
+            if not (step := [waiting.popleft() for _ in range(min(size, len(waiting)))]):
+                return
+            marks = marks | {it.part: it.mark for it in step}
+            counts = counts | {it.part: it.number + 1 for it in step}
+            if number >= request.start:
+                bookmark = functools.partial(
+                    _bookmark, epoch, kind, number + 1, marks, counts=counts
+                )
+                yield Taken(len(step), _own_of(layout, step), bookmark)
+
+    def _rounds(
+        self, request: Request, marks: Mapping[int, Mark], counts: Mapping[int, int]
+    ) -> Iterator[list[_Read]]:
+        """A batch of each part that has not ended. Only this rank's own come with their samples."""
+        layout, workers = request.layout, max(request.workers, 1)
+        starts = [(it, counts.get(it, 0), marks.get(it)) for it in _own_parts(layout)]
+        first = [
+            (request.epoch, layout, starts[it::workers], request.probes and it == 0)
+            for it in range(workers)
+        ]
+        pieces = request.load(itertools.chain(first, itertools.repeat(None)))
+        for is_first in itertools.chain([True], itertools.repeat(False)):
+            found = list(itertools.islice(pieces, workers))
+            own = {it.part: it for read, _ in found for it in read}
+            told = [it._replace(loaded=None) for it in own.values()], any(it for _, it in found)
+            everyone = layout.gather(told)
+            if is_first and any(has_other_samples for _, has_other_samples in everyone):
+                request.on_other_samples()
+            read = [own.get(it.part, it) for theirs, _ in everyone for it in theirs]
+            yield sorted(read, key=lambda it: it[:2])
+
+    def _read(self, *task: Any) -> Iterator[Piece]:
+        epoch, layout, starts, probes = task
+        probe = []
+        if probes:
+            # Every rank reads the first part's first batch, and one of them does so twice.
+            probe = [self._first_batch(epoch, self._part(epoch, 0, layout), 0)]
+            probe += [self._first_batch(epoch, self._parts[0], 0)] if layout.member == 0 else probe
+        parts = {number: self._part(epoch, number, layout) for number, *_ in starts}
+        reading = {it: parts[it].read(epoch, start, mark, 1) for it, start, mark in starts}
+        # Which step a batch will be in is not known yet.
+        is_recorded = bool(epoch.recorded.every or epoch.recorded.traced)
+        while True:
+            found = ((number, next(it, None)) for number, it in reading.items())
+            read = [
+                _Read(it.number, number, it.mark, self._collate(epoch, is_recorded, number, it))
+                for number, it in found
+                if it and it.mark
+            ]
+            yield Piece((read, any(it.has_other_samples for it in parts.values())), probe)
+            probe = []
+
+    def _part(self, epoch: Epoch, number: int, layout: Layout) -> Part:
+        if number not in self._parts:
+            with self.scope("split", epoch._replace(number=0)):
+                dataset = self.split(self.dataset, number, layout.slots)
+            is_own = dataset is not self.dataset or layout.slots == 1
+            if not (is_own and isinstance(dataset, Iterable)) or isinstance(dataset, GeneratorType):
+                raise InvalidArgumentError(
+                    "split must return a new object for each part, whose __iter__ starts again, "
+                    f"and not {dataset!r:.80}"
+                )
+            counters = [self._counters, EpochCounters(dataset)]
+            self._parts[number] = Part(self, dataset, number, counters)
+        return self._parts[number]
+
+
+def _own_parts(layout: Layout) -> range:
+    """Members that cannot tell each other that a part has ended must each read them all."""
+    return layout.share(layout.slots) if layout.is_group else range(layout.slots)
+
+
+def _shared(layout: Layout, read: list[_Read]) -> list[_Read]:
+    """With the samples of all ranks, for batches that may be trained on another."""
+    own = {it.part: it for it in read if it.loaded}
+    everyone = {part: it for theirs in layout.gather(own) for part, it in theirs.items()}
+    return [everyone[it.part] for it in read]
+
+
+def _own_of(layout: Layout, step: list[_Read]) -> list[Loaded]:
+    own = [it.loaded for it in map(step.__getitem__, layout.share(len(step))) if it.loaded]
+    if len(own) < len(layout.to_load(len(step))):
+        own.append(copy.deepcopy(next(it.loaded for it in step if it.loaded)))
+    return own
+
+
+def _bookmark(
+    epoch: Epoch, kind: str, step: int, marks: Mapping[int, Mark], **more: Any
+) -> dict[str, Any]:
+    places = {part: tuple(it[:-1]) for part, it in marks.items()}
+    states = {part: it.states for part, it in marks.items()}
+    return {
+        "epoch": epoch.number,
+        "kind": kind,
+        "step": step,
+        "marks": places,
+        "states": states,
+    } | more
+
+
+def _marks_in(request: Request, kind: str) -> tuple[int, dict[int, Mark]]:
+    """With the step that they lead to."""
+    found = request.bookmark or {}
+    if (found.get("epoch"), found.get("kind")) != (request.epoch.number, kind):
+        return 0, {}
+    if found["step"] > request.start:
+        return 0, {}
+    states = found["states"] or {}
+    return found["step"], {
+        part: Mark._make([*it, states.get(part)]) for part, it in found["marks"].items()
+    }
