@@ -59,6 +59,7 @@ def train(folder: str, crash_after: int) -> float:
     )
     model = transformers.GPT2LMHeadModel(config)
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Crashing])
+    trainer.remove_callback(transformers.ProgressCallback)
     started = time.perf_counter()
     with contextlib.suppress(Crash):
         trainer.train(resume_from_checkpoint=True)
