@@ -20,7 +20,7 @@ def record(folder: Path, steps: int, is_faulty: bool) -> None:
     torch.set_num_threads(1)
     with seedbank.join("job", 0, data_dir=folder) as run:
         with run.scope("init"):
-            model = torch.nn.ParameterList(torch.rand(304, 1))
+            model = torch.nn.ParameterList([torch.rand(1) for _ in range(304)])
         run.watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.01, foreach=True))
         for step in run.loader(torch.arange(steps * 32.0), 4, slots=8):
             optimizer.zero_grad()

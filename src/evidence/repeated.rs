@@ -1,10 +1,13 @@
 //! Comparing a step that a resumed job has computed again with what was recorded the first time.
 
+use std::collections::BTreeSet;
+
 use super::compare::{Comparison, by_place};
 use super::finding::Finding;
 use super::reading::{Pieces, in_order};
 use super::side::Side;
 use crate::base::error::Result;
+use crate::model::{AuditRecord, source};
 use crate::wire::pb;
 use crate::wire::steps::{self, Names};
 
@@ -17,11 +20,13 @@ pub struct Repeated {
     pub is_covered: bool,
 }
 
-/// `parts` are those of one step, from any of the members, with their names.
+/// `parts` are those of one step, from any of the members, with their names. If `is_whole`, they
+/// have every parameter that is trained, so one that only the old record has is a difference.
 pub async fn compare_repeated(
     side: &Side,
     step: u64,
     parts: &[pb::StepRecord],
+    is_whole: bool,
 ) -> Result<Repeated> {
     let mut reader = Pieces::whole(side);
     let mut pieces = reader.skip_to(Some(step.into())).await?;
@@ -32,11 +37,18 @@ pub async fn compare_repeated(
     let (mut comparison, count) = (Comparison::default(), now.len());
     let known = now.iter().filter(|it| then.binary_search_by(|old| by_place(old, it)).is_ok());
     let is_covered = known.count() == count || pieces.iter().any(|it| it.folded);
+    let trained: BTreeSet<_> = weights(&now).collect();
+    let frozen = weights(&then).find(|it| is_whole && !trained.contains(it));
+    let frozen = frozen.map(|it| format!("step {step}, which no longer trains {it}"));
     comparison.note_records(then, now, &pb::AuditStep::default());
     let record = pieces.first().and_then(|it| it.record.as_ref());
     Ok(Repeated {
         attempt: record.filter(|_| comparison.totals.compared > 0).map(|it| it.attempt),
-        difference: Finding::of(&comparison).map(|it| it.subject()),
+        difference: Finding::of(&comparison).map(|it| it.subject()).or(frozen),
         is_covered,
     })
+}
+
+fn weights(records: &[AuditRecord]) -> impl Iterator<Item = &str> {
+    records.iter().filter(|it| it.source == source::WEIGHT).filter_map(|it| it.path.texts().nth(1))
 }

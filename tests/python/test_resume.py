@@ -78,7 +78,9 @@ def test_a_weight_that_is_not_loaded_is_named_before_any_step(unbroken, tmp_path
         model.register_load_state_dict_pre_hook(lambda _, state, *__: state["layers.3.bias"].neg_())
         return model
 
-    said = refusal(3, lambda: train(tmp_path, unbroken[0] / "checkpoint-6", model=lossy))
+    said = refusal(
+        3, lambda: train(tmp_path, unbroken[0] / "checkpoint-6", model=lossy, max_steps=20)
+    )
     assert "not got back layers.3.bias as" in said
 
 
@@ -252,3 +254,46 @@ def test_a_damaged_part_of_ours_gets_a_message(crashed, damage):
     file.write_text(damage if is_text else json.dumps(json.loads(file.read_text()) | damage))
     [error], _ = on_ranks(1, lambda: train(crashed, True))
     assert isinstance(error, seedbank.CheckpointError) and "damaged" in str(error)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"eval_strategy": "epoch", "lr_scheduler_type": "reduce_lr_on_plateau"}
+        | {"lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9}, "max_steps": 14},
+        {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "max_steps": 20}
+        | {"callbacks": [transformers.EarlyStoppingCallback(6, 10)]},
+    ],
+    ids=["at the end of an epoch", "on start"],
+)
+def test_a_resume_makes_the_evaluations_of_an_unbroken_job(tmp_path, options):
+    options = options | {
+        "save_steps": 4,
+        "metric_for_best_model": "loss",
+        "label_names": ["labels"],
+    }
+    expected = agreed(1, lambda: train(tmp_path / "a", **options))
+    assert (
+        agreed(1, lambda: train(tmp_path / "b", tmp_path / "a/checkpoint-8", **options)) == expected
+    )
+
+
+def test_an_optimizers_state_keeps_a_wider_type_than_its_parameters(tmp_path):
+    data = [{name: it.bfloat16() for name, it in row.items()} for row in rows()]
+    options = {"model": lambda: Net().bfloat16(), "data": data, "optim": "adafactor"}
+    expected = agreed(1, lambda: train(tmp_path, **options))
+    assert agreed(3, lambda: train(tmp_path, tmp_path / "checkpoint-3", **options)) == expected
+
+
+def test_a_layer_that_is_no_longer_trained_is_named(tmp_path):
+    def frozen():
+        (model := Net()).layers[0].requires_grad_(False)
+        return model
+
+    def job(resume=None, **more):
+        trainer = make(tmp_path, max_grad_norm=0, **more)
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1)
+        trainer.train(resume)
+
+    killed(1, lambda: job(dies_at=5))
+    assert "no longer trains layers.0" in refusal(3, lambda: job(True, model=frozen))

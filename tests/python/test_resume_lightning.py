@@ -7,7 +7,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from mixing_job import Images, Model, loader, make
 from ranks import agreed, assert_one, die, digest, killed, refusal, with_log
@@ -168,3 +168,63 @@ def test_a_loader_is_made_again_for_the_epochs_of_an_unbroken_fit(tmp_path, ever
     checkpoints = [*tmp_path.glob("*/*.ckpt")]
     assert len(checkpoints) > 7
     assert agreed(3, lambda: {job("again", it) for it in checkpoints}) == {expected}
+
+
+class Validated(Model):
+    def validation_step(self, batch):
+        self.log("error", self.net(batch[0]).square().mean())
+
+
+class OnPlateau(Validated):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+        return [optimizer], [{"scheduler": schedule, "monitor": "error"}]
+
+
+class Thawing(lightning.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[2])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[2], optimizer)
+
+
+class Partly(Model):
+    def configure_optimizers(self):
+        return torch.optim.SGD([it for it in self.parameters() if it.requires_grad], 0.1)
+
+
+RECIPES = {
+    "plateau": lambda: {"model": OnPlateau},
+    "early stopping": lambda: {"model": Validated, "callbacks": [EarlyStopping("error", 10, 2)]},
+    "average": lambda: {"callbacks": [lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.9)]},
+    "thawing": lambda: {"model": Partly, "callbacks": [Thawing()]},
+}
+
+
+@pytest.mark.parametrize("saves", [{}, {"every_n_train_steps": 2}], ids=["epochs", "steps"])
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_what_comes_after_a_save_is_made_up_for_even_after_the_last(tmp_path, recipe, saves):
+    def job(name, checkpoint=None):
+        options = {"validates": True, "max_epochs": 4, "accumulate_grad_batches": 1, "saves": saves}
+        return weights(tmp_path / name, checkpoint, global_batch_size=12, **options | recipe())
+
+    def resume_from_each():
+        return {it.stem: job(it.stem, it) for it in tmp_path.glob("a/*.ckpt")}
+
+    expected, resumed = agreed(1, lambda: job("a")), agreed(1, resume_from_each)
+    assert len(resumed) > 2 and resumed == dict.fromkeys(resumed, expected)
+
+
+def test_last_passes_over_an_earlier_jobs_checkpoint(unbroken, tmp_path):
+    def job(checkpoint=None, **more):
+        return weights(tmp_path, checkpoint, saves={"save_last": True}, **more)
+
+    agreed(1, lambda: job(gradient_clip_val=0.01))
+    killed(1, lambda: job(callbacks=[DieAt(2)]))
+    killed(1, lambda: job("last", callbacks=[DieAt(6)]))
+    result, log = agreed(3, with_log(lambda: job("last")))
+    assert result == unbroken[1]
+    assert_one(log, "resume at step 4 is verified")

@@ -77,3 +77,22 @@ def test_a_state_that_members_shared_is_warned_of_once_it_is_drawn_from(tmp_path
 
     saved = on_ranks(2, work)[0][0]
     assert_one(on_ranks(3, lambda: work(saved))[1], "all members shared ['torch']")
+
+
+def test_a_loop_that_accumulates_over_its_scopes_is_verified_too(tmp_path):
+    def work(saved=None):
+        with seedbank.join(seed=1, data_dir=tmp_path, fresh=not saved) as run:
+            torch.manual_seed(0)
+            optimizer = torch.optim.Adam((model := nn.Linear(4, 1)).parameters())
+            run.watch(model, optimizer)
+            if saved:
+                model.load_state_dict(saved[0]), run.restore(saved[1])
+            for batch in range(4 * bool(saved), 4 + 4 * bool(saved)):
+                with run.scope("train", batch, 0):
+                    model(ROWS[batch]).sum().backward()
+                if batch % 2:
+                    optimizer.step(), optimizer.zero_grad()
+            torch.save((model.state_dict(), run.checkpoint("last")), tmp_path / "saved")
+
+    assert agreed(1, with_log(work))[1] == []
+    assert "not got back optimizer" in refusal(1, lambda: work(torch.load(tmp_path / "saved")))

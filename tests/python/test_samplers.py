@@ -194,3 +194,40 @@ def test_a_collators_generator_that_is_made_on_first_use_is_found():
         return [it["labels"].tolist() for it in batches]
 
     assert masks(1, 0) == masks(3, 2) and len(set(map(str, masks(1, 0)))) == 20
+
+
+def test_a_generator_that_each_epoch_makes_anew_is_keyed_in_each():
+    class Remade:
+        def set_epoch(self, epoch):
+            self.generator = np.random.default_rng(epoch)
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return self.generator.random()
+
+    options = {"make": lambda: {"dataset": Remade()}, "collate_fn": list}
+    assert everything(1, **options) == everything(3, num_workers=2, **options)
+
+
+def test_steering_between_epochs_outlasts_a_resume_from_the_end_of_one():
+    def second_epoch(state=None):
+        loader = seedbank.Streams(1).loader(range(300), 2, slots=6, sampler=(sampler := SavedMix()))
+        loader.load_state_dict(state) if state else list(loader)
+        state, sampler.start = loader.state_dict(), 100
+        return [it.batches[0].tolist() for it in loader], state
+
+    steps, state = second_epoch()
+    assert second_epoch(state)[0] == steps and min(map(min, steps)) >= 100
+
+
+def test_steering_in_a_state_that_cannot_be_stored_is_refused_on_the_resume():
+    class Odd(SavedMix):
+        def state_dict(self):
+            return {"start": self.start, "odd": range(3)}
+
+    states = steered(Odd())[1]
+    assert len(steered(Odd(), json.loads(states[2]))[0]) == 38
+    with pytest.raises(seedbank.InexactError, match="other samples near step 9"):
+        steered(Odd(), json.loads(states[9]))

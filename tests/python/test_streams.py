@@ -5,6 +5,7 @@ import io
 import json
 import random
 import tarfile
+import time
 
 import datasets
 import pytest
@@ -254,3 +255,63 @@ def test_lightning_goes_through_uneven_parts_and_a_resume(tmp_path):
 
     expected = agreed(1, lambda: job("a"))
     assert agreed(3, lambda: {job(f"{it}", it) for it in (None, 2, 4, 6)}) == {expected}
+
+
+class RunsOn(torch.utils.data.IterableDataset):
+    """It never ends, and a hook moves it by a thousand."""
+
+    place = shift = 0
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        for _ in range(24):
+            self.place += 1
+            yield self.shift + self.place - 1
+
+    def state_dict(self):
+        return {"place": self.place, "shift": self.shift}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class StartsAgain(RunsOn):
+    first = 0
+
+    def __iter__(self):
+        first, self.first = self.first, 0
+        for self.place in range(first + 1, 25):
+            yield self.shift + self.place - 1
+
+    def load_state_dict(self, state):
+        self.first, self.shift = state["place"], state["shift"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "starts"), [(RunsOn, [0, 1024, 2048]), (StartsAgain, [0, 1000, 2000])]
+)
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_an_epoch_goes_on_from_the_state_that_the_last_one_and_a_hook_left(kind, starts, workers):
+    def run(state=None):
+        loader = seedbank.Streams(1).loader(stream := kind(), 2, slots=4, collate_fn=ids, **workers)
+        state and loader.load_state_dict(state)
+        while loader.epoch < 3:
+            for step in loader:
+                yield [it for batch in step.batches.values() for it in batch], loader.state_dict()
+            stream.shift += 1000
+
+    steps, states = zip(*run())
+    assert [it for step in steps for it in step] == [it + n for it in starts for n in range(24)]
+    for done in range(1, 9):
+        assert [it for it, _ in run(states[done - 1])] == [*steps[done:]]
+
+
+def test_a_field_that_the_collator_drops_may_differ_on_a_resume():
+    class Stamped(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"id": it, "time": time.time_ns()} for it in range(40))
+
+    steps, states = read(Stamped(), split=None)
+    assert_resumes(Stamped, steps, states, [2], split=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import secrets
 from collections.abc import Callable
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 _PATIENCE = 5.0
 """For an answer. After one miss the server counts as away, and is not asked again."""
+_MOMENT = 0.5
 _BRANCH_PATIENCE = 30.0
 """A server that has just answered needs time to copy a long history."""
 
@@ -52,9 +54,13 @@ class History:
         self.id, steps, self._settings = found
         return steps
 
-    def compare(self, step: int, parts: list[bytes]) -> Repeated | None:
+    def compare(self, step: int, parts: list[bytes], is_whole: bool) -> Repeated | None:
         """Nothing, if the server is away."""
-        if not (found := self._ask(lambda server: server.compare_repeated(step, parts, _PATIENCE))):
+        if not (
+            found := self._ask(
+                lambda server: server.compare_repeated(step, parts, is_whole, _PATIENCE)
+            )
+        ):
             return None
         attempt, difference, is_covered = found
         settings = None if attempt is None else self._settings.get(attempt, {})
@@ -67,6 +73,11 @@ class History:
         """Those that have handed out offsets under no key, which a resume cannot ask for again."""
         found = self._ask(lambda server: server.list_generators()) or []
         return [it["name"] or it["device"] for it in found if it["offset"] and not it["key_count"]]
+
+    def answers_at_once(self) -> bool:
+        with contextlib.suppress(SeedbankError):
+            return self._connection.server.history(_MOMENT) is not None
+        return False
 
     def give_up(self) -> None:
         self._is_away = True

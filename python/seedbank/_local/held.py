@@ -40,6 +40,10 @@ class HeldGenerators:
     def __reduce__(self) -> tuple[Any, ...]:
         return HeldGenerators, self._owners
 
+    def look_again(self) -> None:
+        """After code that may have replaced some, such as `set_epoch`."""
+        self._found, self._has_looked_again = None, False
+
     def states(self, derive: Derive) -> swaps.States:
         found = enumerate(self._generators())
         return [(it, it.derive(derive(f"held/{n}"))) for n, (_, it) in found if n in self.awake]

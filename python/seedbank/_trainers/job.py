@@ -102,6 +102,7 @@ class Job:
         self.position = Position()
         """Where the epoch that is being read was taken up."""
         self.has_updated = False
+        self.is_epoch_open: bool | None = None
         self.on_branch: Callable[[], None] = lambda: None
         self.rehearsal = Rehearsal.current()
         self._options = options
@@ -273,6 +274,7 @@ class Job:
             slots_read=last_read + self._slots_read[-1:],
             generators=generators,
             is_torn=is_torn,
+            is_epoch_open=self.is_epoch_open,
             bookmark=self._bookmark(),
         ).as_dict()
 

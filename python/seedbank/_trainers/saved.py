@@ -25,6 +25,7 @@ _LATER_FIELDS: dict[str, Any] = {
     "bookmark": str,
 }
 _LATER_FIELDS |= {"proof": dict, "slots_read": list, "generators": list, "is_torn": bool}
+_LATER_FIELDS |= {"is_epoch_open": bool}
 """Each may be missing."""
 _MOST_THREADS = 1 << 16
 
@@ -48,6 +49,8 @@ class Saved:
     """Each rank's registered states, which so need no server."""
     bookmark: str | None = None
     """The place in a stream or a sampler."""
+    is_epoch_open: bool | None = None
+    """Whether the hooks and the evaluation at the end of the epoch were still to come."""
     is_torn: bool | None = None
     """Whether it was saved in the middle of an update."""
 

@@ -40,7 +40,7 @@ class Service:
     ) -> None:
         self._membership = membership
         self._embedded: Embedded | None = None
-        self._has_warned = False
+        self._has_warned = self._has_missed = False
         name = os.environ.get("SEEDBANK_RUN")
         if endpoint := os.environ.get("SEEDBANK_ENDPOINT"):
             name = name or _name_for(folder)
@@ -60,12 +60,15 @@ class Service:
         self.history = History(seat.connection)
 
     def checkpoint(self, label: str) -> dict[str, Any] | None:
-        world.gather(None)
+        is_away = self._has_missed and not (self._membership[0] or self.history.answers_at_once())
+        if any(world.gather(is_away)):
+            return None
         checkpoint, failure = self._try(
             lambda: self.seat.checkpoints.take(
                 label, _KEEP, (), _TIMEOUT, reuses_label=True, on_away=_give_up
             )
         )
+        self._has_missed = bool(failure)
         if failure:
             self._warn(f"checkpoint {label!r} is saved without the server's part: {failure}")
         return checkpoint

@@ -88,11 +88,12 @@ impl Run {
         py: Python<'_>,
         step: u64,
         parts: Vec<Vec<u8>>,
+        is_whole: bool,
         patience: f64,
     ) -> Result<Option<(Option<u64>, Option<String>, bool)>> {
         let parts: Vec<_> = parts.iter().map(|it| decoded(it)).collect::<Result<_>>()?;
         let side = Side::served(self.run(py)?);
-        let found = within(py, patience, compare_repeated(&side, step, &parts))?;
+        let found = within(py, patience, compare_repeated(&side, step, &parts, is_whole))?;
         Ok(found
             .map(|Repeated { attempt, difference, is_covered }| (attempt, difference, is_covered)))
     }

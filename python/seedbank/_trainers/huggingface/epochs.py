@@ -44,7 +44,8 @@ def first_position(job: Job, args: Any, step: int) -> Position:
         return Position(epoch, 0 if args.ignore_data_skip else done, step)
     epoch, done = (saved.epoch, step - saved.epoch_began_at) if saved else (0, step)
     plan.begin_epoch(epoch)
-    if plan.reader.count_slots() is not None and done >= plan.count(bool):
+    is_open = saved and saved.is_epoch_open and done
+    if plan.reader.count_slots() is not None and done >= plan.count(bool) and not is_open:
         epoch, done = epoch + 1, 0
     return Position(epoch, 0 if args.ignore_data_skip else done, step)
 

@@ -20,6 +20,7 @@ from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.settings import settings_of
 from seedbank._trainers.huggingface.steps import Steps
 from seedbank._trainers.job import Job, Options, Trained
+from seedbank._trainers.optimizers import keeping_dtypes
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan, largest_batch_size
 from seedbank._trainers.resume import Resume
@@ -54,6 +55,7 @@ class Training:
         self._steps: Steps | None = None
         self._during_attempt = contextlib.ExitStack()
         self._saved_step: int | None = None
+        self._has_begun_epoch = False
         self._signal_saves = saving.SignalSaves(trainer)
         self._why_not_generated: str | None = None
         self._until_end = contextlib.ExitStack()
@@ -75,6 +77,8 @@ class Training:
                 _update_auto_batch_size=self._update_auto_batch_size,
                 _save_checkpoint=self._save_checkpoint,
                 _load_rng_state=self._load_rng_state,
+                _load_optimizer_and_scheduler=self._load_optimizer_and_scheduler,
+                _evaluate=self._evaluate,
                 _load_callback_state=self._load_callback_state,
                 _issue_warnings_after_load=self._issue_warnings_after_load,
                 get_train_dataloader=self._get_train_dataloader,
@@ -181,6 +185,9 @@ class Training:
                 return stock(event, args, state, control, **more)
 
         job, steps = self._job, self._steps
+        self._has_begun_epoch |= event == "on_epoch_begin"
+        if job and event in ("on_epoch_begin", "on_epoch_end"):
+            job.is_epoch_open = event == "on_epoch_begin"
         if event == "on_train_begin":
             if job:
                 job.note_loaded(self._trainer.model_wrapped, [self._trainer.optimizer])
@@ -277,6 +284,16 @@ class Training:
             if not job:
                 return stock(model, trial)
             return saving.save(trainer, job, self._output, lambda: stock(model, trial))
+
+    def _load_optimizer_and_scheduler(self, stock: Callable[[Any], None], checkpoint: Any) -> None:
+        trainer, saved = self._trainer, self._resume.saved if self._resume else None
+        with keeping_dtypes([trainer.optimizer], trainer.model, saved):
+            stock(checkpoint)
+
+    def _evaluate(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """`eval_on_start` is not for a resume, where it would use up early stopping's patience."""
+        is_on_resume = self._resume and not self._resume.is_branch and not self._has_begun_epoch
+        return None if is_on_resume else stock(*arguments, **keywords)
 
     def _load_callback_state(self, stock: Callable[[], None]) -> None:
         saving.restore_callbacks(self._trainer)

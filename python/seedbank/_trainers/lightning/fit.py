@@ -17,17 +17,26 @@ from seedbank._run import Run
 from seedbank._trainers.job import Job, Options, Trained
 from seedbank._trainers.lightning import limits, progress
 from seedbank._trainers.lightning.batches import Batches
-from seedbank._trainers.lightning.checkpoints import KEY, peek
+from seedbank._trainers.lightning.checkpoints import (
+    KEY,
+    is_superseded,
+    peek,
+    reinstate,
+    supersede_last,
+)
 from seedbank._trainers.lightning.fetcher import Fetcher
 from seedbank._trainers.lightning.folder import Folder
 from seedbank._trainers.lightning.rehearsing import Rehearsing
 from seedbank._trainers.lightning.requeue import Requeue
 from seedbank._trainers.lightning.settings import settings_of
 from seedbank._trainers.lightning.stand_in import StandIn
+from seedbank._trainers.lightning.unfinished import Unfinished
+from seedbank._trainers.optimizers import keeping_dtypes
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan
 from seedbank._trainers.rehearsal import Rehearsal, rehearsed
 from seedbank._trainers.resume import Resume
+from seedbank._trainers.saved import Saved
 from seedbank.torch._shards import fsdp_modules
 
 
@@ -53,6 +62,7 @@ class Fit:
         self._is_restored = self._has_started = False
         self._rehearsing: Rehearsing | None = None
         self._hooks = contextlib.ExitStack()
+        self._unfinished = Unfinished(pl, trainer)
         self.requeue = Requeue(trainer)
 
     @property
@@ -79,6 +89,12 @@ class Fit:
         with (
             rehearsed(rehearsal),
             self.requeue.deferred(),
+            self._unfinished.hooked(),
+            wrapped(
+                trainer._checkpoint_connector,
+                _select_ckpt_path=self._select,
+                restore_optimizers=self._restore_optimizers,
+            ),
             wrapped(loop._data_source, dataloader=self._take_over),
             wrapped(
                 loop,
@@ -119,6 +135,10 @@ class Fit:
             if self._rehearsing:
                 self._rehearsing.after_step(self.batches.steps_done)
 
+    def _select(self, stock: Callable[..., Any], stage: Any, asked: Any, **more: Any) -> Any:
+        found = stock(stage, asked, **more)
+        return None if asked == "last" and found and is_superseded(self._trainer, found) else found
+
     def _run(
         self, stock: Callable[..., Any], model: Any, ckpt_path: Any = None, **options: Any
     ) -> Any:
@@ -138,14 +158,18 @@ class Fit:
         state = self.job.save(
             batches.steps_done, is_regular=is_regular, is_torn=batches.is_in_update
         )
-        return state | {
-            "folder": self._folder and self._folder.within_root,
-            "loaded_in_epoch": loaded_in if loaded_in >= 0 else None,
-            "is_epoch_cut": bool(plan) and progress.is_epoch_cut(self._loop),
-            "batches_into_step": progress.batches_into_step(
-                self._loop.epoch_loop, plan.accumulation if plan else 1
-            ),
-        }
+        return (
+            state
+            | self._unfinished.to_save()
+            | {
+                "folder": self._folder and self._folder.within_root,
+                "loaded_in_epoch": loaded_in if loaded_in >= 0 else None,
+                "is_epoch_cut": bool(plan) and progress.is_epoch_cut(self._loop),
+                "batches_into_step": progress.batches_into_step(
+                    self._loop.epoch_loop, plan.accumulation if plan else 1
+                ),
+            }
+        )
 
     @property
     def _plan(self) -> Plan | None:
@@ -195,8 +219,16 @@ class Fit:
         self._saved, self._is_restored = _as_dict(self._callback.saved), True
         if self._saved.get("is_epoch_cut"):
             progress.reopen_epoch(self._loop)
+        if self._checkpoint and not self._has_started:
+            self._unfinished.take_up(self._saved)
+
+    def _restore_optimizers(self, stock: Callable[[], None]) -> None:
+        trainer, saved = self._trainer, self._saved and Saved.of(self._saved)
+        with keeping_dtypes(trainer.optimizers, trainer.lightning_module, saved or None):
+            stock()
 
     def _reset_epochs(self, stock: Callable[[], None]) -> None:
+        self._unfinished.before_epochs()
         if self._loop.is_resuming and self._plan:
             progress.recount_epochs(self._pl, self._loop)
         stock()
@@ -225,6 +257,10 @@ class Fit:
             why_not_summed=limits.why_not_summed(self._pl, trainer),
         )
         self.job.start(trained)
+        if trainer.is_global_zero and not (self._checkpoint or self._rehearsing or trained.step):
+            supersede_last(trainer)
+        elif trainer.is_global_zero:
+            reinstate(trainer, self.job.history)
 
     def _run_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         self._place_callback()
@@ -235,6 +271,7 @@ class Fit:
         stock(self.batches.fetcher() if self._plan else fetcher)
 
     def _seek(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        self._unfinished.before_batches(fetcher)
         if isinstance(fetcher, Fetcher):
             fetcher.seek(self.batches.position())
         else:

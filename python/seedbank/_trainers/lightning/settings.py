@@ -7,7 +7,9 @@ _OF_TRAINER = "precision gradient_clip_val gradient_clip_algorithm max_steps max
 _OF_TRAINER += " limit_train_batches limit_val_batches val_check_interval check_val_every_n_epoch"
 _OF_TRAINER += " reload_dataloaders_every_n_epochs"
 _WITHOUT_EFFECT = re.compile(
-    r"_.*|(.*_)?(resume|ckpt|checkpoint|workers|devices|gpus|nodes|rank|log|output|out|save|run)(_.*)?"
+    r"""_.*|resume.*|.*(ckpt|checkpoint)(_(path|dir|file))?|(num_)?(workers|devices|gpus|nodes)
+    |(local|global|node)_rank|(log|out|output|save|root)_?dir|(run|exp|experiment)_(name|id)""",
+    re.VERBOSE,
 )
 """Such a name differs in many a resume, and would then pass for the cause of any fault."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import copy
 import io
 import pickle
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank.errors import CheckpointError
 
 _OF_NUMPY = [np.ndarray, np.dtype, np.zeros(1).__reduce__()[0], np.int64().__reduce__()[0]]
@@ -27,10 +29,24 @@ def states_of(holders: Iterable[Any]) -> list[Any]:
     return [copy.deepcopy(it.state_dict()) if is_stateful(it) else None for it in holders]
 
 
+def first_state_of(dataset: Any) -> Any:
+    """Some have none until they are iterated."""
+    with contextlib.suppress(AttributeError):
+        return states_of([dataset])[0]
+    return None
+
+
 def load_states(holders: Iterable[Any], states: list[Any] | None) -> None:
     for holder, state in zip(holders, states or ()):
         if state is not None and is_stateful(holder):
             holder.load_state_dict(copy.deepcopy(state))
+
+
+def merged(base: Any, changed: Any, other: Any) -> Any:
+    """`other`, with whatever `changed` has changed in `base`."""
+    if all(type(it) is dict for it in (base, changed, other)):
+        return {name: merged(base.get(name), changed.get(name), it) for name, it in other.items()}
+    return other if fingerprint_of_object(base) == fingerprint_of_object(changed) else changed
 
 
 def to_text(bookmark: dict[str, Any]) -> str | None:

@@ -33,7 +33,8 @@ def past_finished_shards(before: Any, after: Any, count: int) -> Any:
     """A state at the end of a shard would have all of it read again. `count` samples lie between."""
     if not (isinstance(before, dict) and isinstance(after, dict)):
         return before
-    if "shard_idx" in before and after.get("shard_example_idx") == count:
+    is_next = "shard_idx" in before and after.get("shard_idx") == before["shard_idx"] + 1
+    if is_next and after.get("shard_example_idx") == count:
         return before | {"shard_idx": after["shard_idx"], "shard_example_idx": 0}
     return {name: past_finished_shards(it, after.get(name), count) for name, it in before.items()}
 

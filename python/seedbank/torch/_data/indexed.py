@@ -12,7 +12,8 @@ from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank._base.order import Order
 from seedbank._local.held import HeldGenerators
 from seedbank.torch._data.bookmarks import is_stateful, load_states, states_of
-from seedbank.torch._data.sampling import Listed, Listing, Sampler
+from seedbank.torch._data.listing import Listed, Listing
+from seedbank.torch._data.sampling import Sampler
 from seedbank.torch._data.sources import Epoch, Loaded, Piece, Request, Source, Taken
 
 
@@ -34,10 +35,11 @@ class Indexed(Source):
     def __post_init__(self, sampler: Iterable[Any] | None) -> None:
         self._sampler = None if sampler is None else Sampler(self, sampler)
         self._held = HeldGenerators(self.dataset, self.collate)
+        self._listing: Listing | None = None
         self._told: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sampler": None}
+        return vars(self) | {"_sampler": None, "_listing": None}
 
     @property
     def has_sampler(self) -> bool:
@@ -85,6 +87,7 @@ class Indexed(Source):
             return Piece(None)
         if self._told != task.epoch.number:
             self.tell(self.dataset, task.epoch)
+            self._held.look_again()
             self._told = task.epoch.number
         loaded, probe = self._load(task), []
         if task.is_probe:
@@ -118,7 +121,12 @@ class Indexed(Source):
     ) -> tuple[Iterator[Listed], Callable[[Listed], dict[str, Any]]]:
         if not self._sampler:
             return self._in_our_order(request), lambda _: self._own_bookmark()
-        listing, bookmark = Listing(self._sampler, request.epoch, request.layout), request.bookmark
+        if self._listing:
+            self._listing.close()
+        self._listing = listing = Listing(
+            self._sampler, request.epoch, request.layout, request.on_other_samples
+        )
+        bookmark = request.bookmark
         is_usable = bookmark and "listed" in bookmark and bookmark["length"] == self._length()
         return (
             listing.steps(request.start, bookmark if is_usable else None),

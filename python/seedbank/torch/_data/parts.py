@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from seedbank._local.held import EpochCounters, HeldGenerators
 from seedbank.torch._data import hugging_face
-from seedbank.torch._data.bookmarks import is_stateful, load_states, states_of
+from seedbank.torch._data.bookmarks import first_state_of, is_stateful, load_states, states_of
 from seedbank.torch._data.sources import Epoch, Source
 from seedbank.torch._records.checksum import Checksum
+
+_CHEAP_SECONDS = 0.002
+_PAUSE = 20
+"""After a state that took longer to copy, a part reads this many times as long without a mark."""
 
 
 class Mark(NamedTuple):
@@ -24,6 +29,8 @@ class Mark(NamedTuple):
     """The checksum of that batch."""
     generators: int
     awake: list[int]
+    opening: tuple[int, str | None]
+    """Of the epoch's first batch, as it is read and as it is collated."""
     states: list[Any] | None
     """Of the dataset and of its iterator, just before that batch."""
 
@@ -35,30 +42,46 @@ class Batch(NamedTuple):
 
 
 class Part:
+    """In one epoch."""
+
     def __init__(
-        self, source: Source, dataset: Any, number: int | None, counters: list[EpochCounters]
+        self,
+        source: Source,
+        epoch: Epoch,
+        dataset: Any,
+        number: int | None,
+        counters: list[EpochCounters],
+        collated: Callable[[Batch], str | None],
     ) -> None:
-        """A stream that is not split has no `number`."""
-        self.dataset = dataset
+        """A stream that is not split has no `number`. `collated` gives a batch's fingerprint."""
+        self.has_other_samples = False
+        """Whether the last `read` found other samples at its mark."""
         self._source = source
+        self._epoch = epoch
+        self._dataset = dataset
         self._number = number
         self._counters = counters
+        self._collated = collated
         self._held = HeldGenerators(dataset)
         self._is_hugging_face = hugging_face.is_stream(dataset)
         self._can_seek = not hugging_face.has_shuffle_buffer(dataset)
-        self._first_state: Any = None
-        if self._is_hugging_face:
-            self._first_state = hugging_face.first_state(dataset)
-        else:
-            # Some have a state only once they are iterated.
-            with contextlib.suppress(AttributeError):
-                self._first_state = states_of([dataset])[0]
-        self.has_other_samples = False
-        """Whether the last `read` found other samples at its mark."""
+        self._top = (hugging_face.first_state if self._is_hugging_face else first_state_of)(dataset)
+        self._unread: Any = None
+        self._restarts = False
+        self._opening: tuple[int, str | None] = 0, None
 
-    def read(self, epoch: Epoch, start: int, mark: Mark | None, every: int) -> Iterator[Batch]:
-        """From batch `start` on. Each `every`th has a mark for a resume after it."""
-        batches = self._from(epoch, start, mark, every)
+    def go_on_from(self, top: Any, unread: Any, *, is_first: bool) -> None:
+        """`top` is the state that the epochs before have left, and `unread` the one before them."""
+        self._top, self._unread = None, unread
+        if not is_first:
+            # One that starts again by itself would take that state for a place to skip to.
+            _, second, third = (next(self._from(0, None, 1), None) for _ in range(3))
+            self._restarts = bool(second and third and second.mark == third.mark)
+        self._top = top
+
+    def read(self, start: int, mark: Mark | None, every: int) -> Iterator[Batch]:
+        """From batch `start` on. Each `every`th may have a mark for a resume after it."""
+        batches = self._from(start, mark, every)
         if not (self._is_hugging_face and self._can_seek and every == 1):
             return batches
         return self._with_later_marks(batches)
@@ -69,93 +92,127 @@ class Part:
         while current:
             mark = (following := next(batches, None)) and following.mark
             if following and mark and mark.states:
-                now = self.dataset.state_dict()
-                state = hugging_face.past_finished_shards(
-                    mark.states[0], now, len(following.samples)
-                )
+                now, count = self._dataset.state_dict(), len(following.samples)
+                state = hugging_face.past_finished_shards(mark.states[0], now, count)
                 current = current._replace(mark=mark._replace(states=[state, None]))
             yield current
             current = following
 
-    def _from(self, epoch: Epoch, start: int, mark: Mark | None, every: int) -> Iterator[Batch]:
+    def _from(self, start: int, mark: Mark | None, every: int) -> Iterator[Batch]:
         mark = mark if mark and mark.batch <= start else None
         self.has_other_samples = bool(mark)
         self._held.awake |= set(mark.awake if mark else ())
         while True:
             awake = len(self._held.awake)
-            for batch in self._sought(epoch, mark, every) or self._batches(epoch, None, every):
+            for batch in self._sought(mark, every) or self._batches(None, every):
                 if len(self._held.awake) > awake:
                     break
                 if mark and batch.number == mark.batch:
-                    self.has_other_samples = int(Checksum(batch.samples)) != mark.samples
+                    self.has_other_samples = self._differs(batch, mark)
                 if batch.number >= start:
                     yield batch
                     start, mark = start + 1, None
             else:
                 return
 
-    def _sought(self, epoch: Epoch, mark: Mark | None, every: int) -> Iterator[Batch] | None:
+    def _differs(self, batch: Batch, mark: Mark) -> bool:
+        """Samples may hold a time or a path that the collator drops. The first batch shows that."""
+        if self._opening[0] != mark.opening[0]:
+            return self._opening[1] != mark.opening[1]
+        return int(Checksum(batch.samples)) != mark.samples
+
+    def _sought(self, mark: Mark | None, every: int) -> Iterator[Batch] | None:
         """A state is trusted only if it leads to the batch that followed it before."""
         if not (mark and mark.states and self._can_seek):
             return None
+        self._opening = mark.opening
         # It may be the state of another dataset, which raises whatever that leads to.
         with contextlib.suppress(Exception):
-            first = next(batches := self._batches(epoch, mark, every))
+            first = next(batches := self._batches(mark, every))
             if first.mark and first.mark[:3] == mark[:3]:
-                return itertools.chain([first], batches)
+                # Its `__iter__` may count a whole epoch from wherever it starts.
+                count = self._source.slots_for(self._dataset)
+                return itertools.chain(
+                    [first], itertools.islice(batches, count and max(count - mark.batch - 1, 0))
+                )
         return None
 
-    def _batches(self, epoch: Epoch, mark: Mark | None, every: int) -> Iterator[Batch]:
-        source, first = self._source, mark.batch if mark else 0
-        self._rewind(epoch)
-        load_states([self.dataset], mark and mark.states)
-        holders = [self.dataset, None]
+    def _batches(self, mark: Mark | None, every: int) -> Iterator[Batch]:
+        first, states = (mark.batch, mark.states) if mark else (0, None)
+        self._rewind(self._top)
+        load_states([self._dataset], states)
+        with self._keyed(first):
+            iterator, batches, samples = self._open(states)
+        if samples is None and not mark and is_stateful(self._dataset):
+            iterator, batches, samples = self._open_after_end()
+        if samples and not mark:
+            self._opening = int(Checksum(samples)), self._collated(Batch(0, samples, None))
+        holders = self._dataset, None if iterator is self._dataset else iterator
+        has_state, is_marked, pause_until = (
+            self._can_seek and any(map(is_stateful, holders)),
+            True,
+            0.0,
+        )
         for number in itertools.count(first):
-            is_marked = number % every == 0
-            is_kept = (
-                is_marked and number > first and self._can_seek and any(map(is_stateful, holders))
-            )
-            states = (
-                states_of(holders) if is_kept else mark.states if mark and number == first else None
-            )
-            with self._keyed(epoch, number * (source.batch_size or 1)):
-                if number == first:
-                    iterator = iter(self.dataset)
-                    holders[1] = None if iterator is self.dataset else iterator
-                    load_states(holders[1:], mark and mark.states and mark.states[1:])
-                    batches = source.in_batches(iterator)
-                samples = next(batches, None)
-                if samples is None and number == 0 and is_stateful(self.dataset):
-                    # Its first state was that of an epoch which had ended.
-                    samples = next(batches := source.in_batches(iter(self.dataset)), None)
             if samples is None:
                 return
             yield Batch(number, samples, self._mark(number, samples, states) if is_marked else None)
+            is_marked = (number + 1) % every == 0 and (began := time.thread_time()) >= pause_until
+            if is_marked and has_state:
+                states = states_of(holders)
+                if (cost := time.thread_time() - began) > _CHEAP_SECONDS:
+                    pause_until = began + _PAUSE * cost
+            with self._keyed(number + 1):
+                samples = next(batches, None)
+
+    def _open(self, states: list[Any] | None) -> tuple[Any, Iterator[list[Any]], list[Any] | None]:
+        iterator = iter(self._dataset)
+        if states and iterator is not self._dataset:
+            load_states([iterator], states[1:])
+        return iterator, (batches := self._source.in_batches(iterator)), next(batches, None)
+
+    def _open_after_end(self) -> tuple[Any, Iterator[list[Any]], list[Any] | None]:
+        """Its state was that of an epoch which had ended. Some then start again, and some never."""
+        for state in None, self._unread:
+            self._rewind(state)
+            with self._keyed(0):
+                opened = self._open(None)
+            if opened[-1]:
+                break
+        return opened
 
     def _mark(self, number: int, samples: list[Any], states: list[Any] | None) -> Mark:
         generators = int(Checksum(self._held.describe())) if self._number is None else 0
-        return Mark(number, int(Checksum(samples)), generators, sorted(self._held.awake), states)
+        awake = sorted(self._held.awake)
+        return Mark(number, int(Checksum(samples)), generators, awake, self._opening, states)
 
-    def _rewind(self, epoch: Epoch) -> None:
-        """So that an epoch does not depend on what this process has read before."""
+    def _rewind(self, state: Any) -> None:
+        """So that a read does not depend on what this process has read before."""
+        source, epoch = self._source, self._epoch
         if self._is_hugging_face:
-            self.dataset.load_state_dict(self._first_state)
-        else:
-            load_states([self.dataset], [self._first_state])
+            self._dataset.load_state_dict(self._top)
+        elif state is not None:
+            load_states([self._dataset], [state])
+            if self._restarts:
+                self._rewind(None)
+                with self._keyed(0):
+                    self._open(None)
         # The whole dataset's come last, since a part that is made late finds them moved on.
         for counters in reversed(self._counters):
             counters.set(epoch.number)
         # Before the dataset's own code, which may seed them too.
         if self._number is None:
-            for local, state in self._held.states(self._source.deriving("stream", epoch, 0)):
-                local.set(state)
+            for local, start in self._held.states(source.deriving("stream", epoch, 0)):
+                local.set(start)
         else:
-            self._source.tell(self._source.dataset, epoch)
-        self._source.tell(self.dataset, epoch)
+            source.tell(source.dataset, epoch)
+        source.tell(self._dataset, epoch)
+        self._held.look_again()
 
     @contextlib.contextmanager
-    def _keyed(self, epoch: Epoch, position: int) -> Iterator[None]:
-        source, number = self._source, self._number
+    def _keyed(self, batch: int) -> Iterator[None]:
+        source, epoch, number = self._source, self._epoch, self._number
+        position = batch * (source.batch_size or 1)
         with _as_without_workers(self._is_hugging_face or number is not None):
             if number is None:
                 with self._held.watching(), source.scope("stream", epoch, position):

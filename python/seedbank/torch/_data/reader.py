@@ -44,6 +44,9 @@ class Reader:
         options = {**workers, "in_order": True} if "in_order" in workers else dict(workers)
         if most := source.most_workers(layout):
             options["num_workers"] = min(options.get("num_workers", 0), most)
+        if isinstance(source, Split):
+            # Each epoch is split from the dataset as it is by then.
+            options["persistent_workers"] = False
         options["worker_init_fn"] = functools.partial(_start_worker, workers.get("worker_init_fn"))
         # Otherwise each epoch would take a draw from the default generator.
         options["generator"] = torch.Generator()
@@ -171,7 +174,7 @@ class Reader:
 
 def _other_samples(step: int) -> str:
     return (
-        f"the stream has other samples near step {step} than it had when the checkpoint was saved"
+        f"the data have other samples near step {step} than they had when the checkpoint was saved"
     )
 
 

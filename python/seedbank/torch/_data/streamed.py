@@ -15,6 +15,7 @@ from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank._local.held import EpochCounters, HeldGenerators
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data import hugging_face
+from seedbank.torch._data.bookmarks import first_state_of, load_states, merged
 from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.parts import Batch, Mark, Part
 from seedbank.torch._data.sources import Epoch, Loaded, Piece, Request, Source, Taken
@@ -30,19 +31,45 @@ class Streamed(Source):
     def __post_init__(self) -> None:
         self._counters = EpochCounters(self.dataset)
         self._held = HeldGenerators(self.collate)
-        self._parts: dict[int | None, Part] = {}
+        self._unread = self._state()
         self._pieces: Iterator[Piece] = iter(())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parts": {}, "_pieces": iter(())}
+        return vars(self) | {"_pieces": iter(())}
 
     def __getitem__(self, task: tuple[Any, ...] | None) -> Piece:
         if task:
             self._pieces = self._read(*task)
         return next(self._pieces, Piece(None))
 
+    def restore(self, bookmark: dict[str, Any]) -> None:
+        load_states([self.dataset], [(bookmark.get("states") or {}).get("now")])
+
     def _read(self, *task: Any) -> Iterator[Piece]:
         raise NotImplementedError
+
+    def _state(self) -> Any:
+        """A stream of Hugging Face's has nothing in it but a place, and starts again by itself."""
+        return None if hugging_face.is_stream(self.dataset) else first_state_of(self.dataset)
+
+    def _bookmark(
+        self, epoch: Epoch, kind: str, marks: Mapping[int, Mark], top: Any, **place: Any
+    ) -> dict[str, Any]:
+        places = {part: tuple(it[:-1]) for part, it in marks.items()}
+        states = {
+            "top": top,
+            "now": self._state(),
+            **{str(n): it.states for n, it in marks.items()},
+        }
+        return {"epoch": epoch.number, "kind": kind, "marks": places, "states": states} | place
+
+    def _part(self, epoch: Epoch, dataset: Any, number: int | None) -> Part:
+        def collated(batch: Batch) -> str | None:
+            loaded = self._collate(epoch, False, number, copy.deepcopy(batch))
+            return fingerprint_of_object(loaded.batch)
+
+        own = [] if dataset is self.dataset else [EpochCounters(dataset)]
+        return Part(self, epoch, dataset, number, [self._counters, *own], collated)
 
     def _seed_shuffles(self, epoch: Epoch) -> None:
         hugging_face.seed_shuffles(self.dataset, self.deriving("stream", epoch._replace(number=0)))
@@ -61,10 +88,6 @@ class Streamed(Source):
             self._held, epoch, [first] if part is None else [first, part], collate
         )
 
-    def _first_batch(self, epoch: Epoch, part: Part, number: int | None) -> str | None:
-        batch = next(part.read(epoch, 0, None, 2), None)
-        return fingerprint_of_object(batch and self._collate(epoch, False, number, batch).batch)
-
 
 @dataclasses.dataclass
 class Whole(Streamed):
@@ -77,32 +100,42 @@ class Whole(Streamed):
     def steps(self, request: Request) -> Iterator[Taken]:
         epoch, layout = request.epoch, request.layout
         self._seed_shuffles(epoch)
-        _, marks = _marks_in(request, "whole")
-        task = epoch, layout, request.start, marks.get(0), request.probes
+        bookmark, marks = _marks_in(request, "whole")
+        top = (bookmark.get("states") or {}).get("top") or self._state()
+        task = epoch, layout, request.start, marks.get(0), top, request.probes
         is_checked = not marks
         for piece in request.load(itertools.chain([task], itertools.repeat(None))):
-            slots, loaded, mark, has_other_samples = piece
+            slots, loaded, mark, has_other_samples, end = piece
             if not is_checked and any(layout.gather(has_other_samples)):
                 request.on_other_samples()
+            if end is not None and request.workers:
+                # The next epoch goes on from there, as it does without workers.
+                load_states([self.dataset], [merged(top, self._state(), end)])
             if not slots:
                 return
-            is_checked = True
-            yield Taken(slots, loaded, functools.partial(_bookmark, epoch, "whole", 0, {0: mark}))
+            is_checked, marks = True, {0: mark} if mark else marks
+            yield Taken(
+                slots, loaded, functools.partial(self._bookmark, epoch, "whole", marks, top, step=0)
+            )
 
     def _read(self, *task: Any) -> Iterator[Piece]:
-        epoch, layout, start, mark, probes = task
-        if not self._parts:
-            self._parts[None] = Part(self, self.dataset, None, [self._counters])
-        part, first = self._parts[None], start * layout.slots
-        probe = [self._first_batch(epoch, part, None) for _ in range(2 * probes)]
+        epoch, layout, start, mark, top, probes = task
+        part, first = self._part(epoch, self.dataset, None), start * layout.slots
+        if top is not None:
+            part.go_on_from(top, self._unread, is_first=epoch.number == 0)
+        probe = [_opening_of(part) for _ in range(2 * probes)]
         left = None if layout.limit is None else max(layout.limit - first, 0)
-        batches = itertools.islice(part.read(epoch, first, mark, layout.slots), left)
+        batches, has_ended = itertools.islice(part.read(first, mark, layout.slots), left), False
         for number in itertools.count(start):
             step = list(itertools.islice(batches, layout.slots))
             own = [step[it] for it in layout.to_load(len(step))] if step else []
             loaded = [self._collate(epoch, number in epoch.recorded, None, it) for it in own]
-            yield Piece((len(step), loaded, step and step[0].mark, part.has_other_samples), probe)
-            probe = []
+            is_last = len(step) < layout.slots or (number + 1) * layout.slots == layout.limit
+            end = self._state() if is_last and not has_ended else None
+            yield Piece(
+                (len(step), loaded, step and step[0].mark, part.has_other_samples, end), probe
+            )
+            probe, has_ended = [], has_ended or is_last
 
 
 class _Read(NamedTuple):
@@ -110,7 +143,7 @@ class _Read(NamedTuple):
 
     number: int
     part: int
-    mark: Mark
+    mark: Mark | None
     loaded: Loaded | None
 
 
@@ -130,8 +163,8 @@ class Split(Streamed):
         epoch, layout = request.epoch, request.layout
         self._seed_shuffles(epoch)
         kind = f"{layout.slots} parts"
-        first, marks = _marks_in(request, kind)
-        counts = dict(request.bookmark["counts"]) if marks and request.bookmark else {}
+        found, marks = _marks_in(request, kind)
+        first, counts = found.get("step", 0), found.get("counts", {})
         rounds = self._rounds(request, marks, counts)
         waiting: collections.deque[_Read] = collections.deque()
         for number in itertools.count(first):
@@ -143,12 +176,11 @@ class Split(Streamed):
                 waiting += read if is_as_dealt else _shared(layout, read)
             if not (step := [waiting.popleft() for _ in range(min(size, len(waiting)))]):
                 return
-            marks = marks | {it.part: it.mark for it in step}
+            marks = marks | {it.part: it.mark for it in step if it.mark}
             counts = counts | {it.part: it.number + 1 for it in step}
             if number >= request.start:
-                bookmark = functools.partial(
-                    _bookmark, epoch, kind, number + 1, marks, counts=counts
-                )
+                place = {"step": number + 1, "counts": counts}
+                bookmark = functools.partial(self._bookmark, epoch, kind, marks, None, **place)
                 yield Taken(len(step), _own_of(layout, step), bookmark)
 
     def _rounds(
@@ -174,13 +206,13 @@ class Split(Streamed):
 
     def _read(self, *task: Any) -> Iterator[Piece]:
         epoch, layout, starts, probes = task
+        parts = {number: self._split(epoch, number, layout) for number, *_ in starts}
         probe = []
         if probes:
             # Every rank reads the first part's first batch, and one of them does so twice.
-            probe = [self._first_batch(epoch, self._part(epoch, 0, layout), 0)]
-            probe += [self._first_batch(epoch, self._parts[0], 0)] if layout.member == 0 else probe
-        parts = {number: self._part(epoch, number, layout) for number, *_ in starts}
-        reading = {it: parts[it].read(epoch, start, mark, 1) for it, start, mark in starts}
+            probe = [_opening_of(part := parts.get(0) or self._split(epoch, 0, layout))]
+            probe += [_opening_of(part)] if layout.member == 0 else probe
+        reading = {it: parts[it].read(start, mark, 1) for it, start, mark in starts}
         # Which step a batch will be in is not known yet.
         is_recorded = bool(epoch.recorded.every or epoch.recorded.traced)
         while True:
@@ -188,24 +220,26 @@ class Split(Streamed):
             read = [
                 _Read(it.number, number, it.mark, self._collate(epoch, is_recorded, number, it))
                 for number, it in found
-                if it and it.mark
+                if it
             ]
             yield Piece((read, any(it.has_other_samples for it in parts.values())), probe)
             probe = []
 
-    def _part(self, epoch: Epoch, number: int, layout: Layout) -> Part:
-        if number not in self._parts:
-            with self.scope("split", epoch._replace(number=0)):
-                dataset = self.split(self.dataset, number, layout.slots)
-            is_own = dataset is not self.dataset or layout.slots == 1
-            if not (is_own and isinstance(dataset, Iterable)) or isinstance(dataset, GeneratorType):
-                raise InvalidArgumentError(
-                    "split must return a new object for each part, whose __iter__ starts again, "
-                    f"and not {dataset!r:.80}"
-                )
-            counters = [self._counters, EpochCounters(dataset)]
-            self._parts[number] = Part(self, dataset, number, counters)
-        return self._parts[number]
+    def _split(self, epoch: Epoch, number: int, layout: Layout) -> Part:
+        with self.scope("split", epoch._replace(number=0)):
+            dataset = self.split(self.dataset, number, layout.slots)
+        is_own = dataset is not self.dataset or layout.slots == 1
+        if not (is_own and isinstance(dataset, Iterable)) or isinstance(dataset, GeneratorType):
+            raise InvalidArgumentError(
+                "split must return a new object for each part, whose __iter__ starts again, "
+                f"and not {dataset!r:.80}"
+            )
+        return self._part(epoch, dataset, number)
+
+
+def _opening_of(part: Part) -> str | None:
+    batch = next(part.read(0, None, 2), None)
+    return batch.mark.opening[1] if batch and batch.mark else ""
 
 
 def _own_parts(layout: Layout) -> range:
@@ -227,28 +261,11 @@ def _own_of(layout: Layout, step: list[_Read]) -> list[Loaded]:
     return own
 
 
-def _bookmark(
-    epoch: Epoch, kind: str, step: int, marks: Mapping[int, Mark], **more: Any
-) -> dict[str, Any]:
-    places = {part: tuple(it[:-1]) for part, it in marks.items()}
-    states = {part: it.states for part, it in marks.items()}
-    return {
-        "epoch": epoch.number,
-        "kind": kind,
-        "step": step,
-        "marks": places,
-        "states": states,
-    } | more
-
-
-def _marks_in(request: Request, kind: str) -> tuple[int, dict[int, Mark]]:
-    """With the step that they lead to."""
+def _marks_in(request: Request, kind: str) -> tuple[dict[str, Any], dict[int, Mark]]:
+    """The bookmark too, or nothing if it is not for this reading."""
     found = request.bookmark or {}
-    if (found.get("epoch"), found.get("kind")) != (request.epoch.number, kind):
-        return 0, {}
-    if found["step"] > request.start:
-        return 0, {}
-    states = found["states"] or {}
-    return found["step"], {
-        part: Mark._make([*it, states.get(part)]) for part, it in found["marks"].items()
-    }
+    is_of_epoch = (found.get("epoch"), found.get("kind")) == (request.epoch.number, kind)
+    if not is_of_epoch or found["step"] > request.start:
+        return {}, {}
+    states, marks = found["states"] or {}, found["marks"].items()
+    return found, {part: Mark._make([*it, states.get(str(part))]) for part, it in marks}

@@ -120,10 +120,13 @@ class Attempt:
                 self._first_step, problem, self._decided(lambda: changes(then, self.settings))
             )
 
-    def settle(self, step: int) -> None:
-        """After an update in `step`, it compares what is held back with the earlier record."""
+    def settle(self, step: int, *, is_whole: bool) -> None:
+        """After an update in `step`, it compares what is held back with the earlier record.
+
+        An update that `is_whole` has recorded every parameter that is trained.
+        """
         if step < self._recorded_until:
-            self._compare(step)
+            self._compare(step, is_whole)
         elif self._recorded_until:
             self._recorded_until = 0
             self._announce()
@@ -155,11 +158,11 @@ class Attempt:
         """For a job that has never trained. What it has recorded is sent as it is."""
         self._release()
 
-    def _compare(self, step: int) -> None:
+    def _compare(self, step: int, is_whole: bool) -> None:
         """A step that its record covers is not sent again, which leaves that record as evidence."""
         everyone = world.gather(self._held.get(step, []))
         parts = [part for held in everyone for part in held]
-        found = self._decided(lambda: self._history.compare(step, parts))
+        found = self._decided(lambda: self._history.compare(step, parts, is_whole))
         if found and found.difference:
             problem = f"this resume differs from its own records in {found.difference}"
             self._depart(step, problem, self._causes(found.settings))

@@ -68,6 +68,7 @@ class LoopWatch(Watch):
         self._is_in_forward = self._is_in_backward = self._has_hooks = self._has_warned = False
         self._inputs: list[tuple[int | None, int, Contents]] = []
         """By step and slot. They count only once a backward pass shows that they were trained on."""
+        self._first_trained: int | None = None
         self._trained_step: int | None = None
         self._awaits_update = False
         self._updating: Any = None
@@ -110,7 +111,7 @@ class LoopWatch(Watch):
     def restored(self) -> None:
         self.close()
         self._pending, self._gradients, self._first_state = [], None, None
-        self._trained_step, self._awaits_update = None, False
+        self._first_trained, self._trained_step, self._awaits_update = None, None, False
         self.attempt = self._new_attempt()
 
     def at(self, step: int, slot: int | None = None) -> None:
@@ -129,8 +130,14 @@ class LoopWatch(Watch):
         """Only an update shows at which step training begins, and all ranks get to that."""
         if self.attempt.has_begun:
             return
-        self.attempt.begin(step, settings.describe(self._model, self._settings), is_resume=step > 0)
+        # A loop that accumulates may give each of an update's batches a step of its own.
+        step = min(step, self._first_trained if self._first_trained is not None else step)
+        # Without a `GradientSum`, only the optimizer's hook tells of the gradients.
+        ranks = {"ranks": self._members} if self._updating else {}
+        described = settings.describe(self._model, self._settings | ranks)
         observed, self._checkpoints.observed = self._checkpoints.observed, None
+        # Steps may count from 1.
+        self.attempt.begin(step, described, is_resume=step > (observed is None))
         taken_at, state = self._first_state or (step, {})
         # Otherwise an evaluation came first, and the buffers have moved since they were loaded.
         state = state if taken_at == step else {}
@@ -212,7 +219,8 @@ class LoopWatch(Watch):
             self._is_in_backward = was_in_backward
 
     def _begin_backward(self) -> None:
-        if not self.attempt.has_begun:
+        if not self.attempt.has_begun and self._first_trained is None:
+            self._first_trained = self.step
             # A `GradientSum` sets those only for its passes.
             self._settings |= _kernels.describe()
         if self.step != self._trained_step:

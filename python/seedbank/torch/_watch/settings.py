@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import enum
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,13 +24,14 @@ Settings = dict[str, str]
 _LIBRARIES = "seedbank transformers accelerate lightning pytorch_lightning datasets peft trl"
 _LIBRARIES += " torchvision PIL"
 _SECRET = re.compile(r"(^|[_. ])(token|key|secret|password)$", re.IGNORECASE)
+_OF_LOADING = re.compile(r"model\.|hparams\.|optim|precision|torch|bf16|fp16|fsdp|.*dtype")
 _LONGEST = 80
 _MOST_BYTES = 24 << 10
 
 
 def describe(model: Any, more: Mapping[str, object]) -> Settings:
     """Of `more`, it keeps the values that print alike in every process."""
-    given = {name: _shown(name, it) for name, it in more.items() if _is_plain(it)}
+    given = {name: _shown(name, it) for name, it in _flattened(more) if _is_plain(it)}
     settings, rest, size = {}, [], 0
     for name, value in (_environment(model) | given).items():
         size += len(ascii((name, value)))
@@ -45,6 +49,26 @@ def changes(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     ]
 
 
+def bears_on_loading(name: str) -> bool:
+    """A tensor that has not come back is not explained by another CPU or a longer schedule."""
+    return name in _LIBRARIES.split() or bool(_OF_LOADING.match(name))
+
+
+def parameter_dtypes(model: Any) -> str:
+    return _listed(it.dtype for it in model.parameters())
+
+
+def _flattened(settings: Mapping[str, object], depth: int = 0) -> Iterator[tuple[str, object]]:
+    for name, value in settings.items():
+        is_structure = isinstance(value, argparse.Namespace | SimpleNamespace)
+        is_structure |= dataclasses.is_dataclass(type(value))
+        if is_structure and depth < 3:
+            fields = getattr(value, "__dict__", {})
+            yield from _flattened({f"{name}.{k}": it for k, it in fields.items()}, depth + 1)
+        else:
+            yield name, value
+
+
 def _environment(model: Any) -> Settings:
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -55,7 +79,7 @@ def _environment(model: Any) -> Settings:
         "cpu": cpu and cpu[1],
         "threads": torch.get_num_threads() if "cpu" in devices else None,
         "device": devices,
-        "parameter dtype": _listed(it.dtype for it in model.parameters()),
+        "parameter dtype": parameter_dtypes(model),
         "default dtype": torch.get_default_dtype(),
         **_kernels.describe(),
         "mkldnn": torch.backends.mkldnn.enabled,

@@ -26,6 +26,7 @@ from seedbank.torch._records.state import State, printable, state_of
 from seedbank.torch._shards import is_dtensor, is_split_opaquely
 from seedbank.torch._watch.attempt import Attempt
 from seedbank.torch._watch.proof import Proof
+from seedbank.torch._watch.settings import bears_on_loading
 from seedbank.torch._watch.trace import Trace
 
 _Place = tuple[str, int, int, int]
@@ -125,7 +126,7 @@ class Watch:
         self._gradients = None
         self._send()
         if self.step is not None and self.is_recording:
-            self.attempt.settle(self.step)
+            self.attempt.settle(self.step, is_whole=self._updated is None)
             if self._owes_evidence:
                 self._owes_evidence = False
                 self._connection.flush_briefly()
@@ -146,7 +147,8 @@ class Watch:
 
     def begin_from(self, step: int, states: list[State], proof: Proof | None) -> None:
         """Takes the state before the first step, perhaps as it was at several moments."""
-        look = (proof.why_not_loaded(states), proof.settings) if proof else None
+        then = {k: it for k, it in proof.settings.items() if bears_on_loading(k)} if proof else {}
+        look = (proof.why_not_loaded(states), then) if proof else None
         self.attempt.check_loaded("the model and the optimizer", lambda: look)
         if not step:
             self.note_state(0, TensorsKind.START_STATE, states[-1])
