@@ -10,7 +10,7 @@ from seedbank._run import Run
 from seedbank._trainers.huggingface import checkpoints, rehearsing
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.training import Training
-from seedbank._trainers.job import Options
+from seedbank._trainers.options import Options
 from seedbank._trainers.overriding import require_mixin_first
 from seedbank._trainers.rehearsal import Rehearsal, rehearsed
 

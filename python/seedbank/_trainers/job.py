@@ -7,24 +7,23 @@ Where the slots do not divide, a rank makes a spare one.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from seedbank._base import checked, world
+from seedbank._base import world
 from seedbank._base.exactness import Exactness
-from seedbank._base.warning import warn
 from seedbank._local.scope import Scope
 from seedbank._native import TensorsKind
 from seedbank._trainers import loaders
+from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.plan import Plan, count_slots, slots_within
 from seedbank._trainers.rehearsal import Over, Rehearsal
-from seedbank._trainers.resume import Resume, generators_in, slot_read
+from seedbank._trainers.resume import Resume, agreed_seed, generators_in, slot_read
 from seedbank._trainers.saved import Saved
-from seedbank._trainers.seeds import RoundSeed
 from seedbank._trainers.service import Service
+from seedbank._trainers.summing import sum_for
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch import _kernels
 from seedbank.torch._data.indexed import Indexed
@@ -34,46 +33,11 @@ from seedbank.torch._data.step import Pass, Position, Step
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
 from seedbank.torch._records.state import State, state_of
-from seedbank.torch._shards import fsdp_modules
-from seedbank.torch._sum import models
 from seedbank.torch._sum.fixed_sum import FixedSum
 from seedbank.torch._watch.attempt import Attempt
 from seedbank.torch._watch.proof import Proof
 from seedbank.torch._watch.settings import describe
 from seedbank.torch._watch.watch import Watch, unwrapped
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """What our trainers take beside the stock arguments."""
-
-    global_batch_size: int | None
-    fixed_sum: bool
-    reseed: Any
-    watch_every: int
-    exact: bool | None
-    split: Any
-
-    def exactness(self) -> Exactness:
-        if self.exact and not self.fixed_sum:
-            raise InvalidArgumentError("fixed_sum=False cannot be exact, so leave out exact=True")
-        return Exactness(self.exact if self.fixed_sum else False)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Trained:
-    """What a trainer is about to train."""
-
-    model: Any
-    """As it is wrapped for that."""
-    optimizers: Sequence[Any]
-    device: Any
-    step: int
-    settings: Mapping[str, object]
-    """Those that may change the result. They can explain why a resume differs."""
-    logs_from: int
-    """The number under which the trainer logs the loss of step 0."""
-    why_not_summed: str | None
 
 
 class Job:
@@ -120,7 +84,7 @@ class Job:
         self._last_read: tuple[Position, Contents] | None = None
         self._open = contextlib.ExitStack()
         self._until_closed = contextlib.ExitStack()
-        self.seed = self._settle_seed(seed, round)
+        self.seed = agreed_seed(seed, round, resume, speaks=self.member == 0)
         self.service = Service(folder, self.seed.value, membership, is_fresh, exactness)
 
     @property
@@ -194,7 +158,7 @@ class Job:
         """Just before the first step, and again if the trainer starts over."""
         resume = None if self._trained else self.resume
         self._settle_threads(trained.device)
-        self._settle_sum(trained)
+        self.sum = sum_for(trained, self.plan, self._options, self.breach)
         if resume:
             self.service.restore(resume)
         self._trained = trained
@@ -311,10 +275,8 @@ class Job:
     def _start_watching(self, trained: Trained, resume: Resume | None) -> None:
         # XLA would compile the fingerprints into every step.
         is_recorded = self.service.is_there and trained.device.type != "xla"
-        schedule, membership = (
-            self._schedule if is_recorded else Schedule(),
-            (self.member, self.members),
-        )
+        schedule = self._schedule if is_recorded else Schedule()
+        membership = self.member, self.members
         attempt = Attempt(
             self.service.history,
             membership,
@@ -366,21 +328,6 @@ class Job:
             self.watch.note_state(last_step, TensorsKind.END_STATE, state)
             self.watch.attempt.end(last_step)
 
-    def _settle_seed(self, given: int | None, round: int) -> RoundSeed:
-        if not (self.resume and self.saved):
-            seed = checked.seed(torch.initial_seed() if given is None else given)
-            return world.broadcast(RoundSeed(seed, round))
-        seed = self.saved.seed.given
-        if given is not None and (asked := world.broadcast(checked.seed(given))) != seed:
-            if self.resume.is_branch:
-                return self.saved.seed.replaced_by(asked)
-            if self.member == 0:
-                warn(
-                    f"training goes on with the checkpoint's seed {seed}, not with {given}; "
-                    "SEEDBANK_BRANCH=1 would take the new one"
-                )
-        return self.saved.seed
-
     def _settle_threads(self, device: Any) -> None:
         """On a CPU their number changes the rounding, so all ranks take the checkpoint's or one's."""
         own = torch.get_num_threads()
@@ -388,39 +335,3 @@ class Job:
         if device.type == "cpu" and wanted != own:
             torch.set_num_threads(wanted)
             self._until_closed.callback(torch.set_num_threads, own)
-
-    def _settle_sum(self, trained: Trained) -> None:
-        self.sum, model = None, trained.model
-        if self.plan and self._options.fixed_sum:
-            reason = models.why_not_summable(model) or self._why_misdealt(model)
-            # One slot leaves nothing to add.
-            reason = reason or (trained.why_not_summed if self.plan.layout.slots > 1 else None)
-            if reason:
-                self.breach(
-                    f"{reason}. So the samples and the draws are the same on any number of ranks, "
-                    "but the weights only to rounding"
-                )
-            elif not trained.why_not_summed:
-                # Without a global batch, the user has asked for these passes on these ranks.
-                is_for_any_ranks = self._options.global_batch_size is not None
-                self.sum = FixedSum(model, compares_passes=is_for_any_ranks)
-        caveat = models.sync_batch_norm_caveat(model)
-        if not self.sum:
-            self._require_even_slots()
-            is_alone = self.plan and self.plan.layout.slots == 1
-            caveat = caveat or (None if is_alone else models.running_statistics_caveat(model))
-        if caveat:
-            self.breach(caveat)
-
-    def _why_misdealt(self, model: Any) -> str | None:
-        assert self.plan
-        if self.plan.layout.is_dealt_round == bool(fsdp_modules(model)) or self.members == 1:
-            return None
-        return "the model is not sharded as the trainer's settings had said"
-
-    def _require_even_slots(self) -> None:
-        if self.plan and (slots := self.plan.layout.slots) % self.members:
-            raise InvalidArgumentError(
-                f"{self.members} ranks cannot share {slots} slots evenly, as they must where "
-                "seedbank does not add the gradients; change the ranks or the global batch"
-            )

@@ -7,11 +7,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from seedbank._base import world
+import torch
+
+from seedbank._base import checked, world
 from seedbank._base.exactness import Exactness, is_branching
+from seedbank._base.warning import warn
 from seedbank._local.states import LocalStates
 from seedbank._local.tracker import Stream
 from seedbank._trainers.saved import WITHOUT_OUR_PART, Saved
+from seedbank._trainers.seeds import RoundSeed
 from seedbank.errors import CheckpointError
 from seedbank.torch._data.layout import why_not_resumable
 from seedbank.torch._data.reader import Reader
@@ -83,7 +87,10 @@ class Resume:
             position = Position(slot["epoch"], slot["step_in_epoch"], slot["step"])
             step = next(reader.read(position, scopes, Schedule(1), self.bookmark()), None)
             contents = step.passes[0].contents if step and step.passes else None
-            if world.broadcast(contents and slot_read(position, contents) == slot):
+            found = slot_read(position, contents) if contents else {}
+            if world.broadcast(
+                any(found.get(it, False) == slot.get(it) for it in ("samples", "batch"))
+            ):
                 return None
         return (
             f"the samples that step {self.saved.slots_read[0]['step']} trained on are not the same "
@@ -116,8 +123,27 @@ class Resume:
             self.depart(problem)
 
 
+def agreed_seed(given: int | None, round: int, resume: Resume | None, *, speaks: bool) -> RoundSeed:
+    """The checkpoint's, or else rank 0's."""
+    if not (resume and resume.saved):
+        seed = checked.seed(torch.initial_seed() if given is None else given)
+        return world.broadcast(RoundSeed(seed, round))
+    saved = resume.saved.seed
+    if given is not None and (asked := world.broadcast(checked.seed(given))) != saved.given:
+        if resume.is_branch:
+            return saved.replaced_by(asked)
+        if speaks:
+            warn(
+                f"training goes on with the checkpoint's seed {saved.given}, not with {given}; "
+                "SEEDBANK_BRANCH=1 would take the new one"
+            )
+    return saved
+
+
 def slot_read(position: Position, contents: Contents) -> dict[str, Any]:
-    return dataclasses.asdict(position) | {"samples": f"{contents.of_samples():016x}"}
+    """A hook may steer the collator, and a sample may hold a time that it drops. So either counts."""
+    checksums = {"samples": f"{contents.of_samples():016x}", "batch": str(contents.checksum)}
+    return dataclasses.asdict(position) | checksums
 
 
 def generators_in(states: LocalStates) -> dict[str, str]:

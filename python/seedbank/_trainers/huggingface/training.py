@@ -19,8 +19,9 @@ from seedbank._trainers.huggingface import checkpoints, epochs, rollouts, saving
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.settings import settings_of
 from seedbank._trainers.huggingface.steps import Steps
-from seedbank._trainers.job import Job, Options, Trained
+from seedbank._trainers.job import Job
 from seedbank._trainers.optimizers import keeping_dtypes
+from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan, largest_batch_size
 from seedbank._trainers.resume import Resume

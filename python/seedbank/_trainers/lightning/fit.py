@@ -14,7 +14,7 @@ from typing import Any
 
 from seedbank._base import world
 from seedbank._run import Run
-from seedbank._trainers.job import Job, Options, Trained
+from seedbank._trainers.job import Job
 from seedbank._trainers.lightning import limits, progress
 from seedbank._trainers.lightning.batches import Batches
 from seedbank._trainers.lightning.checkpoints import (
@@ -32,6 +32,7 @@ from seedbank._trainers.lightning.settings import settings_of
 from seedbank._trainers.lightning.stand_in import StandIn
 from seedbank._trainers.lightning.unfinished import Unfinished
 from seedbank._trainers.optimizers import keeping_dtypes
+from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan
 from seedbank._trainers.rehearsal import Rehearsal, rehearsed

@@ -6,9 +6,9 @@ import weakref
 from typing import Any, ClassVar
 
 from seedbank._run import Run
-from seedbank._trainers.job import Options
 from seedbank._trainers.lightning.callback import Hooks
 from seedbank._trainers.lightning.fit import Fit, given_seed
+from seedbank._trainers.options import Options
 from seedbank._trainers.rehearsal import Rehearsal
 from seedbank.errors import InexactError
 

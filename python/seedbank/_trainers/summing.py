@@ -1,0 +1,54 @@
+"""Whether a job's gradients are added in our fixed order, and what is lost if not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from seedbank._trainers.options import Options, Trained
+from seedbank._trainers.plan import Plan
+from seedbank.errors import InvalidArgumentError
+from seedbank.torch._data.layout import Layout
+from seedbank.torch._shards import fsdp_modules
+from seedbank.torch._sum import models
+from seedbank.torch._sum.fixed_sum import FixedSum
+
+
+def sum_for(
+    trained: Trained, plan: Plan | None, options: Options, breach: Callable[[str], None]
+) -> FixedSum | None:
+    fixed, model = None, trained.model
+    if plan and options.fixed_sum:
+        reason = models.why_not_summable(model) or _why_misdealt(plan.layout, trained)
+        # One slot leaves nothing to add.
+        reason = reason or (trained.why_not_summed if plan.layout.slots > 1 else None)
+        if reason:
+            breach(
+                f"{reason}. So the samples and the draws are the same on any number of ranks, but "
+                "the weights only to rounding"
+            )
+        elif not trained.why_not_summed:
+            # Without a global batch, the user has asked for these passes on these ranks.
+            fixed = FixedSum(model, compares_passes=options.global_batch_size is not None)
+    caveat = models.sync_batch_norm_caveat(model)
+    if not fixed:
+        if plan:
+            _require_even_slots(plan.layout)
+        is_alone = plan and plan.layout.slots == 1
+        caveat = caveat or (None if is_alone else models.running_statistics_caveat(model))
+    if caveat:
+        breach(caveat)
+    return fixed
+
+
+def _why_misdealt(layout: Layout, trained: Trained) -> str | None:
+    if layout.is_dealt_round == bool(fsdp_modules(trained.model)) or layout.members == 1:
+        return None
+    return "the model is not sharded as the trainer's settings had said"
+
+
+def _require_even_slots(layout: Layout) -> None:
+    if layout.slots % layout.members:
+        raise InvalidArgumentError(
+            f"{layout.members} ranks cannot share {layout.slots} slots evenly, as they must where "
+            "seedbank does not add the gradients; change the ranks or the global batch"
+        )
