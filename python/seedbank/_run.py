@@ -210,6 +210,8 @@ class Run(Streams):
 
     def flush(self) -> None:
         """Waits until the server has every audit record so far."""
+        if self._watch:
+            self._watch.flush()
         self._connection.flush()
 
     def close(self) -> None:

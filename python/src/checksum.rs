@@ -1,8 +1,13 @@
-//! The CPU's side of `torch/_checksum.py`, which torch would compute ten times slower.
+//! The sums of `torch/_records/words.py`, which torch would compute ten times slower.
 
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
+use seedbank::Device;
+use seedbank::gpu::Stretch;
 use seedbank::internal::SimdLevel;
+
+use crate::error::Result;
+use crate::gpu::on_gpu;
 
 /// The sum of each word times the keys of its column and its row, modulo 2^64.
 #[pyfunction]
@@ -21,6 +26,26 @@ pub fn weighted_sum(
         sum = sum.wrapping_add(of_row.wrapping_mul(key));
     }
     Ok(sum)
+}
+
+/// Queues the same sums on a GPU. `memory` has the addresses of the sums and of both kinds of key.
+#[pyfunction]
+#[allow(unsafe_code)]
+pub fn add_block_sums(
+    py: Python<'_>,
+    stretches: Vec<(u64, u64, u64, u32)>,
+    memory: [u64; 3],
+    queue: (i64, usize),
+) -> Result<()> {
+    let stretches: Vec<_> = (stretches.into_iter())
+        .map(|(address, length, offset, first_sum)| Stretch { address, length, offset, first_sum })
+        .collect();
+    let (index, stream) = queue;
+    on_gpu(py, Device::new("cuda", index)?, |gpu, _| {
+        // SAFETY: the one caller gives the memory of contiguous tensors on this device, with a sum
+        // for each block, and torch's current stream, on which torch also frees them.
+        Ok(unsafe { gpu.add_block_sums(&stretches, memory, stream) }?)
+    })
 }
 
 /// No CPU multiplies a signed word by an unsigned one in one step. So the words go in unsigned, and

@@ -55,7 +55,7 @@ mod _native {
     #[pymodule_export]
     use super::certificate::throwaway_certificate;
     #[pymodule_export]
-    use super::checksum::weighted_sum;
+    use super::checksum::{add_block_sums, weighted_sum};
     #[pymodule_export]
     use super::derive::{Derived, Path, opencv_origin, torch_cpu_state};
     #[pymodule_export]

@@ -1,4 +1,4 @@
-//! Portable fills, straight into a tensor's memory. `torch/_portable.py` says which and where.
+//! Portable fills, straight into a tensor's memory. `torch/_portable/mode.py` says which and where.
 
 use half::{bf16, f16};
 use numpy::PyReadwriteArray1;

@@ -8,7 +8,8 @@ use cudarc::nvrtc::{Ptx, sys};
 
 use crate::base::error::{Error, Result, ensure, error};
 
-const SOURCE: &str = concat!(include_str!("fill.cu"), include_str!("portable.cu"));
+const SOURCE: &str =
+    concat!(include_str!("fill.cu"), include_str!("checksum.cu"), include_str!("portable.cu"));
 /// NVRTC 11.2 is the first that can make machine code and list what it can make it for.
 const OLDEST_NVRTC: (i32, i32) = (11, 2);
 

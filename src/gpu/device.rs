@@ -17,7 +17,7 @@ const WAVES: u64 = 4;
 /// About how much of a sample is on the GPU at a time.
 const PIECE_WORDS: u64 = 1 << 22;
 
-/// A GPU with the fill kernels loaded.
+/// A GPU with the kernels loaded.
 #[derive(Clone, Debug)]
 pub struct Gpu {
     info: GpuInfo,
@@ -25,6 +25,7 @@ pub struct Gpu {
     fill_stream: CudaFunction,
     fill_launch: CudaFunction,
     pub(super) fill_portable: CudaFunction,
+    pub(super) add_block_sums: CudaFunction,
 }
 
 /// Memory on a GPU, freed when this is dropped.
@@ -49,6 +50,7 @@ impl Gpu {
             fill_stream: module.load_function("fill_stream").map_err(&failed)?,
             fill_launch: module.load_function("fill_launch").map_err(&failed)?,
             fill_portable: module.load_function("fill_portable").map_err(&failed)?,
+            add_block_sums: module.load_function("add_block_sums").map_err(&failed)?,
         })
     }
 

@@ -1,4 +1,4 @@
-//! NVIDIA GPUs: finding them, and filling arrays on them.
+//! NVIDIA GPUs: finding them, and filling and summing arrays on them.
 //!
 //! The driver and NVRTC are loaded when first needed, so none of this needs CUDA to build. On a
 //! machine without a driver there are simply no devices.
@@ -6,11 +6,14 @@
 // Every call into CUDA is a call into C.
 #![allow(unsafe_code)]
 
+mod checksum;
 mod compile;
 mod device;
 mod discovery;
 mod portable;
 
+#[doc(hidden)]
+pub use checksum::Stretch;
 use cudarc::driver::DriverError;
 pub use device::{Buffer, Gpu};
 pub use discovery::{GpuInfo, current_device, devices};

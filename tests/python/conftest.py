@@ -71,7 +71,8 @@ def oracle(tmp_path_factory):
 def emulated_driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     # It answers to every name that is tried, so that a real driver cannot come first.
-    compile_native("emulated_driver.cpp", folder / "libcuda.so.1", "-shared", "-fPIC")
+    options = "-shared", "-fPIC", "-Wl,-soname,libcuda.so"
+    compile_native("emulated_driver.cpp", folder / "libcuda.so.1", *options)
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
     return folder
 

@@ -14,7 +14,6 @@ from torch import nn
 import seedbank
 from seedbank.torch import GradientSum
 from seedbank.torch._records.checksum import Checksum
-from seedbank.torch._records.words import sum_on_cpu, sum_on_device
 
 ROWS = torch.arange(240.0).sin().view(60, 4)
 
@@ -235,10 +234,3 @@ def test_a_checksum_sees_dtype_shape_signs_and_places_but_not_the_layout():
         (halves, halves.clone()),
     ]:
         assert str(Checksum(one)) == str(Checksum(other))
-
-
-@pytest.mark.parametrize("length", [0, 1, 2047, 2048, 3 * 2048 + 5, 2048 * 2048])
-def test_the_sum_that_a_gpu_would_run_gives_the_sum_of_the_cpu(length):
-    generator = torch.Generator().manual_seed(length)
-    words = torch.randint(-(2**31), 2**31, (length,), dtype=torch.int32, generator=generator)
-    assert int(sum_on_device(words)) == sum_on_cpu(words)

@@ -2,13 +2,14 @@
 // after another. It tests the kernels' logic and our calls. It cannot test what only a GPU does.
 //
 // EMULATED_INIT_ERROR makes cuInit fail, EMULATED_CAPABILITY sets the GPU's major version, and
-// EMULATED_VERSION the driver's.
+// EMULATED_VERSION the driver's. With EMULATED_LOST_ADDS, atomic adds do nothing.
 
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <string>
+#include <vector>
 
 #include <cuda.h>
 
@@ -25,20 +26,35 @@
 static struct {
   unsigned x;
 } gridDim, blockDim, blockIdx, threadIdx;
+
+static int setting(const char *name, int otherwise) {
+  return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
+
+// What each lane of the warp has offered so far. Lanes run from the last to the first.
+static std::vector<unsigned long long> offered[32];
+
+static unsigned long long __shfl_down_sync(unsigned, unsigned long long value, unsigned distance) {
+  unsigned lane = threadIdx.x % 32;
+  offered[lane].push_back(value);
+  return lane + distance < 32 ? offered[lane + distance].at(offered[lane].size() - 1) : value;
+}
+
+static void atomicAdd(unsigned long long *sum, unsigned long long term) {
+  if (!setting("EMULATED_LOST_ADDS", 0)) *sum += term;
+}
+
 #include "fill.cu"
+#include "checksum.cu"
 #include "portable.cu"
 
-int modules_loaded;
+int modules_loaded, launches;
 CUstream last_stream;
 
 using Kernel = decltype(&fill_stream);
 constexpr size_t GUARD_BYTES = 64;
 static std::map<CUdeviceptr, size_t> allocations;
 static thread_local CUcontext current;
-
-static int setting(const char *name, int otherwise) {
-  return getenv(name) ? atoi(getenv(name)) : otherwise;
-}
 
 template <class T, class U> static CUresult give(T *out, U value) {
   *out = T(value);
@@ -95,6 +111,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule, const char *name) {
+  if (!strcmp(name, "add_block_sums")) return give(function, add_block_sums);
   if (!strcmp(name, "fill_portable")) return give(function, fill_portable);
   std::map<std::string, Kernel> kernels{{"fill_stream", fill_stream}, {"fill_launch", fill_launch}};
   return kernels.count(name) ? give(function, kernels[name]) : CUDA_ERROR_NOT_FOUND;
@@ -129,19 +146,25 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
   auto kernel = reinterpret_cast<Kernel>(function);
   auto out = reinterpret_cast<u32 *>(wide(0));
   bool is_portable = function == CUfunction(fill_portable);
+  bool is_checksum = function == CUfunction(add_block_sums);
+  launches++;
   last_stream = stream;
   gridDim.x = blocks;
   blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-    for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) {
-      if (is_portable) {
+    for (threadIdx.x = threads; threadIdx.x--;) {
+      offered[threadIdx.x % 32].clear();
+      if (is_checksum) {
+        add_block_sums(reinterpret_cast<u64 *>(out), reinterpret_cast<u32 *>(wide(1)),
+                       reinterpret_cast<u64 *>(wide(2)), *static_cast<Table *>(arguments[3]));
+      } else if (is_portable) {
         fill_portable(reinterpret_cast<char *>(out), *static_cast<Portable *>(arguments[1]));
       } else {
         kernel(out, wide(1), wide(2), *static_cast<u32 *>(arguments[3]), wide(4), wide(5), wide(6));
       }
     }
   }
-  if (is_portable) return CUDA_SUCCESS;
+  if (is_portable || is_checksum) return CUDA_SUCCESS;
   static const char untouched[GUARD_BYTES] = {};
   auto guard = reinterpret_cast<char *>(wide(0) + allocations.at(wide(0)));
   return memcmp(guard, untouched, GUARD_BYTES) ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;

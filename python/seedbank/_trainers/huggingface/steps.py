@@ -69,7 +69,8 @@ class Steps:
         self._step, self._passes_due = step, len(step.passes)
         ends = itertools.accumulate(map(len, job.plan.batches_of(step)[:-1]))
         self._batch_ends = collections.Counter(ends)
-        batches = (accelerate.utils.send_to_device(it.batch, device) for it in step.passes)
+        send, non_blocking = accelerate.utils.send_to_device, trainer.accelerator.non_blocking
+        batches = (send(it.batch, device, non_blocking) for it in step.passes)
         with self._as_on_one_rank(step):
             if self._generates:
                 return rollouts.generate(trainer, step, list(batches)), None

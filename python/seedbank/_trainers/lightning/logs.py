@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from seedbank._base import world
 from seedbank._trainers.overriding import overridden, wrapped
 from seedbank.torch._data.step import Pass
+from seedbank.torch._sum.ranks import Ranks
 
 _MEANS = "mean", "avg", torch.mean
 
@@ -36,13 +36,12 @@ class Logs:
         with overridden(self, _current=current):
             yield
 
-    def release(self) -> None:
+    def release(self, ranks: Ranks) -> None:
         """Every rank calls it."""
         held, self._held = self._held, []
-        own = [(slot, name, it.item(), it.dtype, options) for slot, name, it, options in held]
-        everyones = [entry for entries in world.gather(own) for entry in entries]
-        for _, name, number, dtype, options in sorted(everyones, key=lambda it: it[0]):
-            value = torch.tensor(number, dtype=dtype, device=self._trainer.strategy.root_device)
+        everyones = [entry for entries in ranks.gather(held) for entry in entries]
+        for _, name, sent, options in sorted(everyones, key=lambda it: it[0]):
+            value = sent.to(self._trainer.strategy.root_device)
             # Lightning warns of an epoch's value that is not synchronized, as this one has been.
             self._log(
                 "training_step", name, value, **options, sync_dist=True, sync_dist_fn=_as_it_is

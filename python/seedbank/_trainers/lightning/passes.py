@@ -61,7 +61,7 @@ class Passes:
             self.open(current)
             results.append(self._compute(make, self._announce(current.batch, index)))
         if self._job.sum and self._job.members > 1:
-            self._logs.release()
+            self._logs.release(self._job.sum.ranks)
         return next((it for it in results if it.loss is not None), results[0])
 
     def skip(self) -> None:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from seedbank import _native
-from seedbank.torch._records import words
-from seedbank.torch._records.shards import Shards
+from seedbank.torch._records.tally import Sum, Tally
 from seedbank.torch._shards import is_dtensor
 
 _PLAIN = {bool, int, float, complex, str, type(None)}
@@ -21,32 +20,35 @@ _DEEPEST = 8
 class Checksum:
     """Of tensors, arrays, images and plain values, in any nesting. `int` waits for the devices.
 
-    With `shards`, a `DTensor` counts as the whole tensor that it stands for.
+    With a `tally`, its tensors are read together with that one's others.
     """
 
-    def __init__(self, value: Any, shards: Shards | None = None) -> None:
+    def __init__(self, value: Any, tally: Tally | None = None) -> None:
         self._parts: list[Any] = []
-        self._shards = shards
         self._later: Checksum | None = None
-        self.add(value)
+        self.add(value, tally)
 
     def __int__(self) -> int:
-        parts = [int(it) if isinstance(it, torch.Tensor) else it for it in self._parts]
+        parts = [int(it) if isinstance(it, Sum) else it for it in self._parts]
         return _native.hash(repr(parts).encode())
 
     def __str__(self) -> str:
         return f"{int(self):016x}"
 
-    def amend(self, value: Any) -> None:
-        self._later = Checksum(value, self._shards)
+    def amend(self, value: Any, tally: Tally) -> None:
+        self._later = Checksum(value, tally)
 
     def amended(self) -> int | None:
         return None if self._later is None else int(self._later)
 
-    def add(self, value: Any) -> None:
+    def add(self, value: Any, tally: Tally | None = None) -> None:
+        if not tally:
+            self.add(value, tally := Tally())
+            tally.send_for()
+            return
         for leaf in leaves(value):
             if isinstance(leaf, torch.Tensor):
-                self._parts += _parts_of(leaf, self._shards)
+                self._parts += _parts_of(leaf, tally)
             elif isinstance(leaf, np.ndarray | np.generic):
                 contents = repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes()
                 self._parts += leaf.dtype.str, leaf.shape, _native.digest(contents)
@@ -86,10 +88,18 @@ def is_readable(tensor: Any) -> bool:
     return not (is_wrapper or is_unusual or torch.nn.parameter.is_lazy(tensor))
 
 
-def _parts_of(tensor: Any, shards: Shards | None) -> list[Any]:
-    if shards and is_dtensor(tensor):
-        return [str(tensor.dtype), tuple(tensor.shape), *shards.block_sums(tensor)]
+def checksums_of(values: Iterable[Any], *, sees_whole: bool = False) -> list[Checksum]:
+    """With one launch and one copy for them all."""
+    tally = Tally(sees_whole=sees_whole)
+    checksums = [Checksum(it, tally) for it in values]
+    tally.send_for()
+    return checksums
+
+
+def _parts_of(tensor: Any, tally: Tally) -> list[Any]:
+    if tally.sees_whole and is_dtensor(tensor):
+        return [str(tensor.dtype), tuple(tensor.shape), *tally.sums_of_whole(tensor)]
     if not is_readable(tensor):
         return [str(tensor.dtype)]
     with torch._C.DisableTorchFunctionSubclass():
-        return [str(tensor.dtype), tuple(tensor.shape), *words.block_sums(tensor.detach())]
+        return [str(tensor.dtype), tuple(tensor.shape), *tally.sums_of(tensor)]

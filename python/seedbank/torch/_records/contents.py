@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from seedbank import _native
-from seedbank.torch._records.checksum import Checksum
+from seedbank.torch._records.checksum import Checksum, checksums_of
 
 _NAMED_SAMPLES = 256
 
@@ -30,7 +30,7 @@ class Contents:
         """The samples are read first, since a collator may change them."""
         is_list = isinstance(samples, list | tuple) and len(samples) == len(indices)
         each = samples if is_list else [None] * len(indices)
-        checksums = [Checksum(it) for it in each[:_NAMED_SAMPLES]]
+        checksums = checksums_of(each[:_NAMED_SAMPLES])
         batch = collate(samples)
         return batch, cls(batch, indices, checksums)
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from seedbank.torch._records.checksum import Checksum
-from seedbank.torch._records.shards import Shards
+from seedbank.torch._records.checksum import checksums_of
 from seedbank.torch._shards import fsdp_modules, is_dtensor, is_split_opaquely
 
 State = dict[str, int]
@@ -26,14 +25,13 @@ def state_of(model: Any, optimizers: Sequence[Any], *, is_wanted: bool) -> State
     for module in fsdp_modules(model):
         # Evaluation leaves the root gathered, and the optimizer knows only the shards.
         module.reshard()
-    shards = Shards()
-    checksums = {
-        printable(_WRAPPERS.sub("", name)): Checksum(value, shards)
+    parts = {
+        printable(_WRAPPERS.sub("", name)): value
         for name, value in _parts(model, optimizers)
         if is_wanted or is_dtensor(value)
     }
-    shards.combine()
-    return {name: int(it) for name, it in checksums.items()} if is_wanted else {}
+    checksums = checksums_of(parts.values(), sees_whole=True)
+    return dict(zip(parts, map(int, checksums))) if is_wanted else {}
 
 
 def printable(name: str) -> str:

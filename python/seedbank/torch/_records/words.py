@@ -8,62 +8,124 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from seedbank import _native
+from seedbank._base.log import tell
+from seedbank.errors import SeedbankError
+from seedbank.torch import _devices
 
 _SIDE = 2048
-"""Words in a row, and rows in a block. A GPU needs 32 MiB of spare memory for a block."""
+"""Words in a row, and rows in a block."""
 _ROW_BYTES = 4 * _SIDE
-BLOCK_BYTES = _ROW_BYTES * _SIDE
+_BLOCK_BYTES = _ROW_BYTES * _SIDE
 _KEYS = hashlib.shake_128(b"seedbank checksum 1").digest(12 * _SIDE)
 _COLUMN_KEYS = np.frombuffer(_KEYS[: 4 * _SIDE], np.uint32) | np.uint32(1)
 _ROW_KEYS = np.frombuffer(_KEYS[4 * _SIDE :], np.int64) | np.int64(1)
 
 
+class Stretch(NamedTuple):
+    """Consecutive bytes of a tensor, which may be all of them."""
+
+    data: Any
+    offset: int
+    """How many bytes of the tensor come before them."""
+    first_sum: int
+    """The place, among the sums, of that of the tensor's first block."""
+
+
 def as_bytes(tensor: Any) -> Any:
     """In the order of its indices. They are its own memory where that is laid out so."""
-    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    plain = _in_order(tensor.detach())
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8)
 
 
-def block_sums(tensor: Any) -> list[Any]:
-    """Numbers for a tensor on the CPU, and otherwise tensors that stay on its device."""
-    dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
-    return [_sum(it, 0) for it in _as_words(as_bytes(dense)).split(_SIDE * _SIDE)]
+def count_blocks(tensor: Any) -> int:
+    return max(-(-int(tensor.numel() * tensor.element_size()) // _BLOCK_BYTES), 1)
 
 
-def terms(piece: Any, offset: int) -> Iterator[tuple[int, Any]]:
-    """What a piece that lies `offset` bytes into a tensor adds to each block's sum."""
-    data = as_bytes(piece)
-    while len(data):
-        block, within = divmod(offset, BLOCK_BYTES)
-        row, indent = divmod(within, _ROW_BYTES)
-        length = _ROW_BYTES - indent if indent else BLOCK_BYTES - within
-        stretch = torch.cat([data.new_zeros(indent), data[:length]]) if indent else data[:length]
-        yield block, _sum(_as_words(stretch), row)
-        data, offset = data[length:], offset + length
+def sums_on_cpu(stretches: Sequence[Stretch], count: int) -> list[int]:
+    sums = [0] * count
+    for place, words, first_row in _terms(stretches):
+        # `Tensor.numpy` would forbid resizing the storage for good, which offloading relies on.
+        term = _native.weighted_sum(np.from_dlpack(words), _COLUMN_KEYS, _ROW_KEYS[first_row:])
+        sums[place] = (sums[place] + term + 2**63) % 2**64 - 2**63
+    return sums
 
 
-def sum_on_cpu(words: Any, first_row: int = 0) -> int:
-    # `Tensor.numpy` would forbid resizing the storage for good, which offloading relies on.
-    return _native.weighted_sum(np.from_dlpack(words), _COLUMN_KEYS, _ROW_KEYS[first_row:])
+def sums_on_device(stretches: Sequence[Stretch], count: int, device: Any) -> Any:
+    """A tensor that stays there. Nothing waits for it."""
+    sums = torch.zeros(count, dtype=torch.int64, device=device)
+    (_add_with_kernel if _has_kernel(device) else _add_with_torch)(stretches, sums)
+    return sums
 
 
-def sum_on_device(words: Any, first_row: int = 0) -> Any:
-    column_keys, row_keys = _keys_on(words.device)
-    if short := -len(words) % _SIDE:
-        words = torch.cat([words, words.new_zeros(short)])
-    rows = (words.view(-1, _SIDE) * column_keys).sum(dim=1)
-    return (rows * row_keys[first_row : first_row + len(rows)]).sum()
+def _add_with_kernel(stretches: Sequence[Stretch], sums: Any) -> None:
+    memory = [it.data_ptr() for it in (sums, *_keys_on(sums.device))]
+    queue = _devices.cuda_queue(sums.device)
+    assert queue
+    table, copies, copied = [], [], 0
+    for number, (data, offset, first_sum) in enumerate(stretches, 1):
+        if (plain := _in_order(data)) is not data:
+            copies.append(plain)
+            copied += plain.nbytes
+        table.append((plain.data_ptr(), plain.nbytes, offset, first_sum))
+        # A copy must last until its launch is queued, and many would fill the device.
+        if copied >= _BLOCK_BYTES or number == len(stretches):
+            _native.add_block_sums(table, memory, queue)
+            table, copies, copied = [], [], 0
 
 
-def _sum(words: Any, first_row: int) -> Any:
-    return (sum_on_cpu if words.is_cpu else sum_on_device)(words, first_row)
+def _add_with_torch(stretches: Sequence[Stretch], sums: Any) -> None:
+    """This takes several operations and 32 MiB of spare memory for a block."""
+    column_keys, row_keys = _keys_on(sums.device)
+    wide_keys = column_keys.long() & 0xFFFF_FFFF
+    for place, words, first_row in _terms(stretches):
+        if short := -len(words) % _SIDE:
+            words = torch.cat([words, words.new_zeros(short)])
+        rows = (words.view(-1, _SIDE) * wide_keys).sum(dim=1)
+        sums[place].add_((rows * row_keys[first_row : first_row + len(rows)]).sum())
+
+
+@functools.cache
+def _has_kernel(device: Any) -> bool:
+    """One that gives the CPU's answer, on whole rows and on ragged ones across a block's end."""
+    if not _devices.cuda_queue(device):
+        return False
+    data = torch.frombuffer(bytearray(_KEYS * 4), dtype=torch.uint8)
+    offsets = 0, _BLOCK_BYTES - 3 * _ROW_BYTES - 5
+    here, there = ([Stretch(it, at, 0) for at in offsets] for it in (data, data.to(device)))
+    try:
+        _add_with_kernel(there, sums := torch.zeros(2, dtype=torch.int64, device=device))
+        problem = None if sums.tolist() == sums_on_cpu(here, 2) else "it gave a wrong answer"
+    except SeedbankError as error:
+        problem = str(error)
+    if problem:
+        tell(f"records on {device} use torch's slower operations, and not our kernel: {problem}")
+    return not problem
+
+
+def _terms(stretches: Sequence[Stretch]) -> Iterator[tuple[int, Any, int]]:
+    """The place of a block's sum, some of its words, and the row at which those begin."""
+    for tensor, offset, first_sum in stretches:
+        data = as_bytes(tensor)
+        while len(data):
+            block, within = divmod(offset, _BLOCK_BYTES)
+            row, indent = divmod(within, _ROW_BYTES)
+            length = _ROW_BYTES - indent if indent else _BLOCK_BYTES - within
+            part = torch.cat([data.new_zeros(indent), data[:length]]) if indent else data[:length]
+            yield first_sum + block, _as_words(part), row
+            data, offset = data[length:], offset + length
+
+
+def _in_order(tensor: Any) -> Any:
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def _as_words(data: Any) -> Any:
@@ -75,4 +137,4 @@ def _as_words(data: Any) -> Any:
 
 @functools.cache
 def _keys_on(device: Any) -> list[Any]:
-    return [torch.from_numpy(it.astype(np.int64)).to(device) for it in (_COLUMN_KEYS, _ROW_KEYS)]
+    return [torch.from_numpy(it).to(device) for it in (_COLUMN_KEYS.view(np.int32), _ROW_KEYS)]

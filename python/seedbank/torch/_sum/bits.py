@@ -1,12 +1,17 @@
-"""A tensor as its bits."""
+"""Tensors as their bits, many at a time."""
 
+import collections
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from seedbank.torch._records.checksum import is_readable
+from seedbank.torch import _devices
+from seedbank.torch._records.checksum import checksums_of, is_readable
 from seedbank.torch._records.words import as_bytes
+
+_Pair = tuple[Any, Any]
 
 
 def is_dense(tensor: Any) -> bool:
@@ -14,8 +19,60 @@ def is_dense(tensor: Any) -> bool:
     return torch.is_tensor(tensor) and is_readable(tensor) and tensor.layout == torch.strided
 
 
-def are_equal(first: Any, second: Any) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
+def is_laid_out_like(tensor: Any, other: Any) -> bool:
+    """Whether both have no gaps, and store their elements in the same order."""
+    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    return any(
+        tensor.is_contiguous(memory_format=it) and other.is_contiguous(memory_format=it)
+        for it in formats
+    )
+
+
+def by_kind(tensors: Iterable[Any]) -> dict[tuple[Any, Any], list[Any]]:
+    """By device and type. torch takes those of one kind in one launch."""
+    kinds = collections.defaultdict(list)
+    for tensor in tensors:
+        kinds[tensor.device, tensor.dtype].append(tensor)
+    return kinds
+
+
+def differ(pairs: Sequence[_Pair]) -> list[bool]:
+    """Bit for bit, so that a NaN equals itself. Checksums compare a device's, in one wait."""
+    there = [it for pair in pairs if not _devices.is_on_host(pair[0]) for it in pair]
+    checksums = map(int, checksums_of(there))
+    return [
+        not _are_equal(*it) if _devices.is_on_host(it[0]) else next(checksums) != next(checksums)
+        for it in pairs
+    ]
+
+
+def copies_of(tensors: Iterable[Any]) -> dict[Any, Any]:
+    copies = {it: torch.empty_like(it, requires_grad=False) for it in tensors}
+    _copy([(copy, it.detach()) for it, copy in copies.items()])
+    return copies
+
+
+def write(pairs: Iterable[_Pair]) -> None:
+    """The second of each into the first, which others may hold."""
+    due = []
+    for tensor, value in pairs:
+        if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+            tensor.data = value.to(tensor.device, copy=True)
+            continue
+        # A constant may be a view, or a mapped file, that cannot be written to.
+        is_doubtful = _devices.is_on_host(tensor) or 0 in tensor.stride() or tensor.is_inference()
+        if not (is_doubtful and _are_equal(tensor, value.to(tensor.device))):
+            due.append((tensor.data, value))
+    _copy(due)
+
+
+def _copy(pairs: Sequence[_Pair]) -> None:
+    sources = dict(pairs)
+    for targets in by_kind(sources).values():
+        torch._foreach_copy_(targets, [sources[it] for it in targets])
+
+
+def _are_equal(first: Any, second: Any) -> bool:
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     both = [as_bytes(first), as_bytes(second)]
@@ -23,15 +80,6 @@ def are_equal(first: Any, second: Any) -> bool:
     if not any(len(it) % 8 or it.storage_offset() % 8 for it in both):
         both = [it.view(torch.int64) for it in both]
     return bool(torch.equal(*both))
-
-
-def write(tensor: Any, value: Any) -> None:
-    """Into the same tensor, which others may hold."""
-    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
-        tensor.data = value.to(tensor.device, copy=True)
-    # A constant may be a view that cannot be written to.
-    elif not are_equal(tensor, value := value.to(tensor.device)):
-        tensor.data.copy_(value)
 
 
 def is_lent(gradient: Any) -> bool:

@@ -7,13 +7,14 @@ other trace. A buffer that stays as it is gets copied once, and is never written
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from seedbank.errors import InvalidArgumentError
-from seedbank.torch._sum.bits import are_equal, is_dense, write
+from seedbank.torch._sum.bits import copies_of, differ, is_dense, write
 from seedbank.torch._sum.ranks import Ranks
 
 _PLAIN = type(None), bool, int, float, torch.dtype, torch.device
@@ -110,12 +111,13 @@ class Buffers:
     def _keep(self, changes: dict[_Key, _Change]) -> None:
         """Moves the marks to these changes, which the model has."""
         self._unsent |= changes
+        held = []
         for (path, name), change in changes.items():
             mark = self._marks[path]
             mark.buffers[name] = now = _buffer(mark.module, name)
             mark.attributes.update(change.attributes)
-            if is_dense(now):
-                self._copies[now] = now.detach().clone()
+            held.append(now)
+        self._copies |= copies_of(filter(is_dense, held))
 
     def _mark(self, changed: Iterable[_Key]) -> None:
         stale = {_buffer(self._marks[path].module, name) for path, name in changed}
@@ -124,11 +126,9 @@ class Buffers:
             for path, it in self._model.named_modules()
         }
         held = (it for mark in self._marks.values() for it in mark.buffers.values())
-        self._copies = {
-            it: self._copies[it] if it in self._copies and it not in stale else it.detach().clone()
-            for it in held
-            if is_dense(it)
-        }
+        dense = [it for it in held if is_dense(it)]
+        kept = {it: self._copies[it] for it in dense if it in self._copies and it not in stale}
+        self._copies = kept | copies_of(it for it in dense if it not in kept)
 
     def _mark_attributes(self) -> None:
         for mark in self._marks.values():
@@ -142,15 +142,14 @@ class Buffers:
                 )
 
     def _changed(self, only: Container[int] | None = None) -> list[_Key]:
-        changed = []
-        for path, name in self._keys():
-            now = _buffer(self._marks[path].module, name)
-            is_replaced = now is not self._marks[path].buffers.get(name)
-            if only is not None and id(now) not in only:
-                continue
-            if is_replaced or (now in self._copies and not are_equal(now, self._copies[now])):
-                changed.append((path, name))
-        return changed
+        now = {key: _buffer(self._marks[key[0]].module, key[1]) for key in self._keys()}
+        now = {key: it for key, it in now.items() if only is None or id(it) in only}
+        kept = {key for key, it in now.items() if it is self._marks[key[0]].buffers.get(key[1])}
+        pairs = {
+            key: (now[key], self._copies[now[key]]) for key in kept if now[key] in self._copies
+        }
+        written = set(itertools.compress(pairs, differ([*pairs.values()])))
+        return [key for key in now if key not in kept or key in written]
 
     def _is_copied(self, key: _Key) -> bool:
         return self._marks[key[0]].buffers[key[1]] in self._copies
@@ -159,13 +158,13 @@ class Buffers:
         return (self._marks[key[0]].module, key[1]) not in self._unshared
 
     def _read(self, keys: Iterable[_Key]) -> dict[_Key, _Change]:
-        changes = {}
-        for path, name in keys:
+        held = {key: _buffer(self._marks[key[0]].module, key[1]) for key in keys}
+        changes, copies = {}, copies_of(filter(is_dense, held.values()))
+        for (path, name), now in held.items():
             mark = self._marks[path]
-            now = _buffer(mark.module, name)
             is_replaced = now is not mark.buffers.get(name)
             changes[path, name] = _Change(
-                now.detach().clone() if is_dense(now) else now,
+                copies[now] if is_dense(now) else now,
                 is_replaced,
                 name not in mark.module._non_persistent_buffers_set,
                 _rebound(mark) if is_replaced else {},
@@ -173,25 +172,28 @@ class Buffers:
         return changes
 
     def _undo(self, keys: Iterable[_Key]) -> None:
+        originals = []
         for path, name in keys:
             module, buffers, attributes = mark = self._marks[path]
             if (before := buffers.get(name)) is not _buffer(module, name):
                 _put_back(module._buffers, buffers, [name])
                 _put_back(vars(module), attributes, _rebound(mark))
-            if before in self._copies:
-                write(before, self._copies[before])
+            originals.append(before)
+        write((it, self._copies[it]) for it in originals if it in self._copies)
 
     def _apply(self, changes: dict[_Key, _Change]) -> None:
+        in_place = []
         for (path, name), change in changes.items():
             module = self._marks[path].module
             held, value = _buffer(module, name), change.value
             if is_dense(held) and not change.is_replaced:
-                write(held, value)
+                in_place.append((held, value))
                 continue
             if is_dense(held) and is_dense(value) and held.device.type == value.device.type:
                 value = value.to(held.device)
             module.register_buffer(name, value, persistent=change.is_persistent)
             vars(module).update(change.attributes)
+        write(in_place)
 
 
 def _buffer(module: Any, name: str) -> Any:

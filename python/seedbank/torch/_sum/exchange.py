@@ -1,22 +1,47 @@
 """Finishing the tree across the ranks.
 
 An all-to-all hands each rank one piece of every partial sum. It adds those along the tree, and an
-all-gather returns the result. This goes bucket by bucket, to bound the memory.
+all-gather returns the result. This goes bucket by bucket, to bound the memory, and the next bucket
+is on its way while one is added up.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from seedbank.torch import _devices
 from seedbank.torch._data.layout import share
 from seedbank.torch._sum.tree import Tree, subtrees_of
 
 _BUCKET_BYTES = 8 << 20
+_MOST_BUCKET_BYTES = 128 << 20
+_DEVICE_BUCKETS = 16
+"""For each partial sum. A device prefers few calls, but half a gradient is then in flight."""
 
-_Span = tuple[int, slice, slice]
-"""A tensor's number, some of its elements, and their place in the bucket."""
+
+class _Span(NamedTuple):
+    """Some elements of the tensor with that number."""
+
+    number: int
+    start: int
+    length: int
+
+
+class _Transfer(NamedTuple):
+    spans: list[_Span]
+    calls: list[Any]
+    arriving: Any
+    leaving: Any
+    """Held until the calls are over."""
+
+    def wait(self) -> Any:
+        for call in self.calls:
+            call.wait()
+        return self.arriving
 
 
 def add_across_ranks(
@@ -25,91 +50,132 @@ def add_across_ranks(
     """Writes `totals`, which are of one type and on one device, and may be partial sums too.
 
     `partial_sums` has a list like `totals` for each of this rank's subtrees, with None for a
-    gradient that it lacks.
+    gradient that it lacks. All but the last may be in the host's memory.
     """
-    ranks = dist.get_world_size(group)
-    subtrees = [subtrees_of(share(slots, rank, ranks)) for rank in range(ranks)]
-    counts = [len(it) for it in subtrees]
-    sizes, like = [it.numel() for it in totals], totals[0]
-    if not any(sizes):
-        return
-    capacity = -(-min(_BUCKET_BYTES // like.element_size(), sum(sizes)) // ranks) * ranks
-    scratch, incoming = like.new_empty(capacity), like.new_empty(sum(counts) * capacity // ranks)
+    exchange = _Exchange(partial_sums, totals, slots, group)
+    scattered = map(exchange.scatter, exchange.buckets())
+    for transfer in _one_ahead(map(exchange.add_and_gather, _one_ahead(scattered))):
+        exchange.unpack(transfer)
 
-    for spans in _buckets(sizes, capacity, ranks):
-        width = -(-spans[-1][2].stop // ranks)
-        packed = scratch[: ranks * width]
-        if len(partial_sums) == 1:
-            sent = _flat(partial_sums[0], spans, packed)
+
+class _Exchange:
+    def __init__(
+        self, partial_sums: Sequence[Sequence[Any]], totals: Sequence[Any], slots: int, group: Any
+    ) -> None:
+        self._partial_sums, self._totals, self._group = partial_sums, totals, group
+        self._ranks = ranks = dist.get_world_size(group)
+        self._subtrees = [subtrees_of(share(slots, rank, ranks)) for rank in range(ranks)]
+        self._like = totals[0]
+
+    def buckets(self) -> Iterator[list[_Span]]:
+        sizes, ranks = [it.numel() for it in self._totals], self._ranks
+        is_on_host, itemsize = _devices.is_on_host(self._like), self._like.itemsize
+        count = _DEVICE_BUCKETS * max(map(len, self._subtrees))
+        wanted = 0 if is_on_host else sum(sizes) * itemsize // count
+        size = min(max(wanted, _BUCKET_BYTES), _MOST_BUCKET_BYTES)
+        capacity = -(-size // itemsize // ranks) * ranks
+        # A copy costs the host more than a call does, and a device less.
+        return _buckets(sizes, capacity, capacity // 8 if is_on_host else capacity // 2, ranks)
+
+    def scatter(self, spans: list[_Span]) -> _Transfer:
+        ranks, own, width = self._ranks, len(self._partial_sums), self._width(spans)
+        if own == 1:
+            sent = self._packed(self._partial_sums[0], spans)
         else:
-            sent = like.new_empty(ranks, len(partial_sums), width)
-            for row, partial_sum in enumerate(partial_sums):
-                sent[:, row] = _flat(partial_sum, spans, packed).view(ranks, width)
-        received = incoming[: sum(counts) * width].view(-1, width)
-        sent, each = sent.view(ranks * len(partial_sums), width), [len(partial_sums)] * ranks
-        dist.all_to_all_single(_bytes(received), _bytes(sent), counts, each, group=group)
+            sent = self._like.new_empty(ranks, own, width)
+            for row, partial_sum in enumerate(self._partial_sums):
+                sent[:, row].copy_(self._packed(partial_sum, spans).view(ranks, width), True)
+        counts = [len(it) for it in self._subtrees]
+        received, sent = self._like.new_empty(sum(counts), width), sent.view(ranks * own, width)
+        call = dist.all_to_all_single(
+            _bytes(received), _bytes(sent), counts, [own] * ranks, self._group, async_op=True
+        )
+        return _Transfer(spans, [call], received, sent)
 
-        tree: Tree[Any] = Tree(torch.Tensor.add_)
-        for subtree, piece in zip((it for rank in subtrees for it in rank), received):
+    def add_and_gather(self, scattered: _Transfer) -> _Transfer:
+        spans, tree = scattered.spans, Tree[Any](torch.Tensor.add_)
+        for subtree, piece in zip((it for rank in self._subtrees for it in rank), scattered.wait()):
             tree.push(subtree, piece)
-        direct = _view(totals, spans, len(packed))
-        _all_gather((packed if direct is None else direct).view(ranks, width), tree.total(), group)
-        for number, elements, place in spans if direct is None else ():
-            _as_stored(totals[number])[elements] = packed[place]
+        total, whole = tree.total(), self._in_place(self._totals, spans)
+        whole = total.new_empty(self._ranks * len(total)) if whole is None else whole
+        return _Transfer(spans, _all_gather(whole, total, self._group), whole, total)
+
+    def unpack(self, gathered: _Transfer) -> None:
+        spans, whole = gathered.spans, gathered.wait()
+        if self._in_place(self._totals, spans) is None:
+            targets = [_elements(self._totals, it) for it in spans]
+            torch._foreach_copy_(targets, _places(whole, spans))
+
+    def _width(self, spans: list[_Span]) -> int:
+        return -(-sum(it.length for it in spans) // self._ranks)
+
+    def _in_place(self, tensors: Sequence[Any], spans: list[_Span]) -> Any:
+        """The whole bucket, if it lies in one tensor and needs no padding."""
+        is_whole = len(spans) == 1 and spans[0].length % self._ranks == 0
+        return _elements(tensors, spans[0]) if is_whole else None
+
+    def _packed(self, gradients: Sequence[Any], spans: list[_Span]) -> Any:
+        if (packed := self._in_place(gradients, spans)) is not None:
+            return packed
+        packed = self._like.new_empty(self._ranks * self._width(spans))
+        pairs = zip(_places(packed, spans), (_elements(gradients, it) for it in spans))
+        present = [it for it in pairs if it[1] is not None]
+        if len(present) < len(spans):
+            # Adding this changes no bit, where adding +0 would turn -0 into +0.
+            packed.zero_().neg_()
+        if present:
+            torch._foreach_copy_(*zip(*present), non_blocking=True)
+        return packed
 
 
-def _buckets(sizes: Sequence[int], capacity: int, ranks: int) -> Iterator[list[_Span]]:
-    """A large tensor has buckets of its own, which need no copying. The rest share theirs."""
+def _one_ahead(transfers: Iterator[_Transfer]) -> Iterator[_Transfer]:
+    """Yields each only once the next has been started."""
+    current = next(transfers, None)
+    while current:
+        following = next(transfers, None)
+        yield current
+        current = following
+
+
+def _buckets(sizes: Sequence[int], capacity: int, least: int, ranks: int) -> Iterator[list[_Span]]:
+    """A tensor of more than `least` elements has buckets of its own, which need no copying."""
     shared: list[_Span] = []
     filled = 0
     for number, size in enumerate(sizes):
         start = 0
-        while (count := min(size - start, capacity) // ranks * ranks) > capacity // 8:
-            yield [(number, slice(start, start + count), slice(0, count))]
+        while (count := min(size - start, capacity) // ranks * ranks) > least:
+            yield [_Span(number, start, count)]
             start += count
-        if filled + size - start > capacity:
+        if shared and filled + size - start > capacity:
             yield shared
             shared, filled = [], 0
         if start < size:
-            shared.append((number, slice(start, size), slice(filled, filled + size - start)))
+            shared.append(_Span(number, start, size - start))
             filled += size - start
     if shared:
         yield shared
 
 
-def _view(tensors: Sequence[Any], spans: list[_Span], length: int) -> Any:
-    """The whole bucket, if it lies in one tensor."""
-    number, elements, place = spans[0]
-    is_whole = place.stop == length and tensors[number] is not None
-    return _as_stored(tensors[number])[elements] if is_whole else None
+def _elements(tensors: Sequence[Any], span: _Span) -> Any:
+    """In the order in which they are stored."""
+    if (tensor := tensors[span.number]) is None:
+        return None
+    return tensor.as_strided([span.length], [1], tensor.storage_offset() + span.start)
 
 
-def _flat(gradients: Sequence[Any], spans: list[_Span], scratch: Any) -> Any:
-    if (view := _view(gradients, spans, len(scratch))) is not None:
-        return view
-    for number, elements, place in spans:
-        if gradients[number] is None:
-            # Adding this changes no bit, where adding +0 would turn -0 into +0.
-            scratch[place].zero_().neg_()
-        else:
-            scratch[place] = _as_stored(gradients[number])[elements]
-    return scratch
+def _places(bucket: Any, spans: list[_Span]) -> list[Any]:
+    lengths = [it.length for it in spans]
+    return list(bucket.split([*lengths, len(bucket) - sum(lengths)])[:-1])
 
 
-def _all_gather(rows: Any, own_row: Any, group: Any) -> None:
-    if not rows.is_cpu:
-        dist.all_gather(list(_bytes(rows)), _bytes(own_row), group=group)
-        return
+def _all_gather(whole: Any, own_piece: Any, group: Any) -> list[Any]:
+    if not _devices.is_on_host(whole):
+        return [dist.all_gather_into_tensor(_bytes(whole), _bytes(own_piece), group, async_op=True)]
     # Gloo's own all-gather goes through a copy, and takes half as long again.
-    rows[dist.get_rank(group)] = own_row
+    rows = whole.view(-1, len(own_piece))
+    rows[dist.get_rank(group)] = own_piece
     sources = dist.get_process_group_ranks(group or dist.group.WORLD)
-    calls = [dist.broadcast(*it, group, async_op=True) for it in zip(_bytes(rows), sources)]
-    for call in calls:
-        call.wait()
-
-
-def _as_stored(tensor: Any) -> Any:
-    return tensor.as_strided([tensor.numel()], [1])
+    return [dist.broadcast(*it, group, async_op=True) for it in zip(_bytes(rows), sources)]
 
 
 def _bytes(tensor: Any) -> Any:

@@ -14,17 +14,14 @@ from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.step import Pass, Step
 from seedbank.torch._shards import fsdp_modules
 from seedbank.torch._sum import ddp, metrics, norm
-from seedbank.torch._sum.bits import is_lent
+from seedbank.torch._sum.bits import is_laid_out_like, is_lent
 from seedbank.torch._sum.buffers import Buffers
 from seedbank.torch._sum.exchange import add_across_ranks
 from seedbank.torch._sum.models import why_not_summable
 from seedbank.torch._sum.parameters import SteadyParameters
+from seedbank.torch._sum.partial_sums import PartialSum, Room, new_tree
 from seedbank.torch._sum.ranks import Ranks
 from seedbank.torch._sum.sharded import ShardedSum
-from seedbank.torch._sum.tree import Tree
-
-_Gradients = dict[Any, Any]
-"""By parameter. One that is frozen or unused is left out."""
 
 _DENSE = 1
 """What a rank reports for a gradient: 0 for none, and for a sparse one this plus its dimensions."""
@@ -44,7 +41,9 @@ class FixedSum:
         self.buffers = Buffers(model, ranks, ddp.ignored_in(model) if ranks.count > 1 else ())
         self.parameters = None if sharded else SteadyParameters(model, ranks, compares_passes)
         self._wrappers = ddp.wrappers_in(model)
-        self._tree: Tree[_Gradients] = Tree(_add)
+        self._tree = new_tree()
+        """Its partial sums are by parameter, and leave out one that is frozen or unused."""
+        self._room = Room(model)
         self._sparse_dimensions: dict[Any, int] = {}
         self._passes: list[Pass] = []
         if ranks.count > 1 and (name := ddp.ignored_parameter(model)):
@@ -89,6 +88,9 @@ class FixedSum:
         self._model.zero_grad(set_to_none=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(ddp.set_aside(self._wrappers))
+            if not (current.is_first and current.is_last):
+                self._room.make(self._sharded.trees() if self._sharded else [self._tree])
+                stack.enter_context(self._room.watching_pass())
             if self._sharded:
                 stack.enter_context(self._sharded.passing(len(self._passes), step.slots))
             yield
@@ -96,9 +98,7 @@ class FixedSum:
             self.parameters.end_pass(current.is_last, step.slots)
         self._passes.append(current)
         if not current.is_spare and not self._sharded:
-            used = (it for it in self._model.parameters() if it.grad is not None)
-            taken = {it: self._take(it, is_kept=not current.is_last) for it in used}
-            self._tree.push(range(current.slot, current.slot + 1), taken)
+            self._tree.push(range(current.slot, current.slot + 1), self._take_all(current))
         if current.is_last:
             self._finish(step.number, step.slots)
 
@@ -109,7 +109,7 @@ class FixedSum:
         return norm.clip(gradients, max_norm, self._sharded and self._sharded.mesh)
 
     def _begin(self) -> None:
-        self._tree, self._passes = Tree(_add), []
+        self._tree, self._passes = new_tree(), []
         if name := ddp.communication_hook(self._wrappers):
             raise _left_to_ddp(f"DDP has the communication hook {name}, which would not be called")
 
@@ -124,17 +124,20 @@ class FixedSum:
             self._agree_on_used(step, slots, ())
         else:
             self._model.zero_grad(set_to_none=True)
-            totals = self._tree.total() if self.ranks.count == 1 else self._exchange(step, slots)
+            is_alone = self.ranks.count == 1
+            totals = self._tree.total().tensors if is_alone else self._exchange(step, slots)
             for parameter, total in totals.items():
                 dimensions = self._sparse_dimensions.pop(parameter, None)
                 parameter.grad = total if dimensions is None else total.to_sparse(dimensions)
-        self._tree, self._passes = Tree(_add), []
+        self._tree, self._passes = new_tree(), []
 
-    def _exchange(self, step: int, slots: int) -> _Gradients:
-        partial_sums = [gradients for _, gradients in self._tree.subtrees]
-        own = collections.ChainMap(*partial_sums)
-        used = self._agree_on_used(step, slots, own)
-        totals = {it: own[it] if it in own else torch.empty_like(it) for it in used}
+    def _exchange(self, step: int, slots: int) -> dict[Any, Any]:
+        self._room.make([self._tree])
+        partial_sums = [it.tensors for _, it in self._tree.subtrees]
+        used = self._agree_on_used(step, slots, collections.ChainMap(*partial_sums))
+        # That one is never on the host.
+        latest = partial_sums[-1] if partial_sums else {}
+        totals = {it: latest[it] if it in latest else torch.empty_like(it) for it in used}
         alike = collections.defaultdict(list)
         for parameter, total in totals.items():
             alike[total.device, total.dtype].append(parameter)
@@ -158,6 +161,10 @@ class FixedSum:
         self._sparse_dimensions = {it: kind - _DENSE for it, kind in by_kind if kind > _DENSE}
         return [it for it, kind in by_kind if kind]
 
+    def _take_all(self, current: Pass) -> PartialSum:
+        used = (it for it in self._model.parameters() if it.grad is not None)
+        return PartialSum({it: self._take(it, is_kept=not current.is_last) for it in used})
+
     def _take(self, parameter: Any, *, is_kept: bool) -> Any:
         """Laid out as `empty_like` would, since ranks match elements by where they are stored."""
         is_in_danger = is_kept and is_lent(parameter.grad)
@@ -165,7 +172,7 @@ class FixedSum:
         if gradient.is_sparse:
             self._sparse_dimensions[parameter] = gradient.sparse_dim()
             gradient = gradient.to_dense()
-        if gradient.is_contiguous() and parameter.is_contiguous() and not is_in_danger:
+        if is_laid_out_like(gradient, parameter) and not is_in_danger:
             return gradient
         return torch.empty_like(parameter).copy_(gradient)
 
@@ -175,9 +182,3 @@ def _left_to_ddp(cause: str) -> InvalidArgumentError:
         f"{cause}; go without that, or leave the sum to DDP, whose weights depend on the number "
         "of ranks: a trainer does so with fixed_sum=False, and a loop without GradientSum"
     )
-
-
-def _add(left: _Gradients, right: _Gradients) -> _Gradients:
-    for parameter, gradient in right.items():
-        left[parameter] = left[parameter].add_(gradient) if parameter in left else gradient
-    return left

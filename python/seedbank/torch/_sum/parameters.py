@@ -13,7 +13,7 @@ from typing import Any
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data.layout import share
 from seedbank.torch._hook import Hook
-from seedbank.torch._records.checksum import Checksum
+from seedbank.torch._records.checksum import checksums_of
 from seedbank.torch._sum.ranks import Ranks
 
 _BEHIND, _DRIFTED = 1, 2
@@ -85,7 +85,8 @@ class SteadyParameters:
             self._traps.enter_context(owner.register_forward_pre_hook(Hook(_refuse_use, name)))
 
     def _checksums(self) -> dict[str, str]:
-        return {name: str(Checksum(it)) for name, it in self._model.named_parameters()}
+        named = dict(self._model.named_parameters())
+        return dict(zip(named, map(str, checksums_of(named.values()))))
 
 
 def _refuse_use(name: str, *_: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from typing import Any
@@ -10,11 +11,16 @@ import torch
 import torch.distributed as dist
 
 from seedbank._base import world
+from seedbank.torch import _devices
 from seedbank.torch._records.words import as_bytes
-from seedbank.torch._sum.bits import is_dense
+from seedbank.torch._shards import local
+from seedbank.torch._sum import bits
+from seedbank.torch._sum.hosts import Hosts
 
 
 class Ranks:
+    """torch's own functions for objects would wait for the device, and go by the current one."""
+
     def __init__(self, model: Any, group: Any, device: Any) -> None:
         """`device` is where the group's messages must be, if not with the model's parameters."""
         self.group = group
@@ -38,51 +44,71 @@ class Ranks:
 
     def largest(self, numbers: list[int]) -> list[int]:
         """Of each, over the ranks."""
-        found = torch.tensor(numbers, device=self.device)
-        dist.all_reduce(found, dist.ReduceOp.MAX, self.group)
-        return list(found.tolist())
+        return self._hosts.largest(numbers) if self.count > 1 else numbers
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's value, with its tensors in one message that need not leave the device.
-
-        torch's own function would also go by the current CUDA device, which may not be set.
-        """
-        parts = _packed(value) if self.own == 0 and value is not None else []
-        lengths = [len(parts[0]), sum(map(len, parts))] if parts else [0, 0]
-        self.copy_first(header := torch.tensor(lengths, device=self.device))
-        described, total = header.tolist()
-        if not total:
+        """Rank 0's value, with its tensors in one message that need not leave the device."""
+        is_sent = self.own == 0 and value is not None
+        description, parts = self._packed(value) if is_sent else (b"", [])
+        described, size = self.largest([len(description), sum(map(len, parts))])
+        if not described:
             return None
-        if self.own == 0:
-            self.copy_first(torch.cat([it.to(self.device) for it in parts]))
-            return value
-        self.copy_first(message := torch.empty(total, dtype=torch.uint8, device=self.device))
-        return _Unpacker(message, described).load()
+        description = self._hosts.gather(description, [described] + [0] * (self.count - 1))[0]
+        message = torch.cat(parts) if parts else self._empty(size)
+        if size:
+            self.copy_first(message)
+        return value if is_sent else _unpacked(description, message)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the same way."""
+        description, parts = self._packed(value)
+        own = [len(description) * (it == self.own) for it in range(self.count)]
+        *lengths, size = self.largest([*own, sum(map(len, parts))])
+        descriptions = self._hosts.gather(description, lengths)
+        messages = self._empty(self.count, size)
+        if size:
+            padded = torch.cat([*parts, self._empty(size - sum(map(len, parts)))])
+            dist.all_gather_into_tensor(messages.view(-1), padded, self.group)
+        return [_unpacked(*it) for it in zip(descriptions, messages)]
+
+    @functools.cached_property
+    def _hosts(self) -> Hosts:
+        is_host = not self._device or self._device == "cpu"
+        is_host = is_host and _devices.is_on_host(local(next(self._model.parameters())))
+        return Hosts(self.group, self.device, is_host=is_host)
+
+    def _empty(self, *shape: int) -> Any:
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
+
+    def _packed(self, value: Any) -> tuple[bytes, list[Any]]:
+        """A description, and the parts of the message that has the tensors."""
+        parts, end, device = [], 0, self.device
+
+        class Packer(pickle.Pickler):
+            def persistent_id(self, part: Any) -> Any:
+                nonlocal end
+                if not bits.is_dense(part):
+                    return None
+                parts.append(as_bytes(part).to(device))
+                start, end = end, end + part.nbytes
+                return start, list(part.shape), part.dtype, part.is_cpu
+
+        Packer(description := io.BytesIO()).dump(value)
+        return description.getvalue(), parts
 
 
-def _packed(value: Any) -> list[Any]:
-    """A description, and then the bytes of each tensor."""
-    tensors = []
+def _unpacked(description: bytes, message: Any) -> Any:
+    targets, sources = [], []
 
-    class Packer(pickle.Pickler):
-        def persistent_id(self, part: Any) -> Any:
-            if not is_dense(part):
-                return None
-            tensors.append(as_bytes(part))
-            return list(part.shape), part.dtype, part.is_cpu
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, described: Any) -> Any:
+            start, shape, dtype, is_on_cpu = described
+            tensor = torch.empty(shape, dtype=dtype, device="cpu" if is_on_cpu else message.device)
+            targets.append(as_bytes(tensor))
+            sources.append(message[start : start + tensor.nbytes])
+            return tensor
 
-    Packer(description := io.BytesIO()).dump(value)
-    return [torch.frombuffer(description.getbuffer(), dtype=torch.uint8), *tensors]
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, message: Any, described: int) -> None:
-        super().__init__(io.BytesIO(message[:described].cpu().numpy().tobytes()))
-        self._rest = message[described:]
-
-    def persistent_load(self, described: Any) -> Any:
-        shape, dtype, is_on_cpu = described
-        tensor = torch.empty(shape, dtype=dtype, device="cpu" if is_on_cpu else self._rest.device)
-        as_bytes(tensor).copy_(self._rest[: tensor.nbytes])
-        self._rest = self._rest[tensor.nbytes :]
-        return tensor
+    value = Unpacker(io.BytesIO(description)).load()
+    if targets:
+        torch._foreach_copy_(targets, sources)
+    return value

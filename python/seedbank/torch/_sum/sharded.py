@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._shards import fsdp_modules, is_dtensor
+from seedbank.torch._sum.partial_sums import PartialSum, new_tree
 from seedbank.torch._sum.tree import Tree
 
 
@@ -38,7 +39,7 @@ class ShardedSum:
         self._model = model
         self._modules = fsdp_modules(model)
         self.mesh = next(it.device_mesh for _, it in _sharded_parameters(model) if is_dtensor(it))
-        self._trees: dict[tuple[int, int], Tree[Any]] = {}
+        self._trees: dict[tuple[int, int], Tree[PartialSum]] = {}
         """By module and by its call within a pass, since FSDP reduces after each."""
         self._calls: collections.Counter[int] = collections.Counter()
         self._pass: tuple[range, int] | None = None
@@ -56,6 +57,9 @@ class ShardedSum:
 
     def reshard(self) -> None:
         _reshard(self._modules)
+
+    def trees(self) -> list[Tree[PartialSum]]:
+        return list(self._trees.values())
 
     @contextlib.contextmanager
     def passing(self, number: int, slots: int) -> Iterator[None]:
@@ -85,16 +89,18 @@ class ShardedSum:
             return
         (slots, count), key = self._pass, (module, self._calls[module])
         self._calls[module] += 1
-        tree = self._trees.setdefault(key, Tree(torch.Tensor.add_))
-        if slots.start and [it.shape for _, it in tree.subtrees[:1]] != [output.shape]:
+        tree = self._trees.setdefault(key, new_tree())
+        if slots.start and [it.tensors[key].shape for _, it in tree.subtrees[:1]] != [output.shape]:
             raise _uneven_use()
         for slot, piece in zip(slots, pieces.to(torch.promote_types(pieces.dtype, torch.float32))):
-            tree.push(range(slot, slot + 1), piece)
+            tree.push(range(slot, slot + 1), PartialSum({key: piece}))
         if slots.stop == count:
-            output.copy_(self._trees.pop(key).total())
+            output.copy_(self._trees.pop(key).total().tensors[key])
         else:
             # A row would keep all the ranks' rows in memory.
-            tree.subtrees = [(k, it if it._base is None else it.clone()) for k, it in tree.subtrees]
+            for _, held in tree.subtrees:
+                if held.tensors[key]._base is not None:
+                    held.tensors[key] = held.tensors[key].clone()
             output.zero_()
 
 

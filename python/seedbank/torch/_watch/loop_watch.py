@@ -33,6 +33,7 @@ from seedbank.torch._records.state import State, printable
 from seedbank.torch._shards import is_sharded
 from seedbank.torch._watch import settings
 from seedbank.torch._watch.attempt import Attempt
+from seedbank.torch._watch.outbox import Outbox
 from seedbank.torch._watch.proof import Proof
 from seedbank.torch._watch.watch import Watch
 
@@ -91,16 +92,19 @@ class LoopWatch(Watch):
         if is_orderly and self._trained_step is not None:
             self._note_skipped_update()
             self._send()
+            self.flush()
             end = self._trained_step + 1
             if not is_sharded(self._model) or (is_together and world.membership()):
                 self.note_state(end, TensorsKind.END_STATE, self.state([*self._optimizers]))
             self.attempt.end(end)
         elif is_orderly:
             self._send()
+            self.flush()
             self.attempt.abandon()
         self.close()
 
     def checkpointing(self) -> dict[str, Any] | None:
+        self.flush()
         if self._trained_step is None or self._awaits_update or not self.attempt.has_begun:
             return None
         step, state = self._trained_step + 1, self.state([self._optimizer])
@@ -109,8 +113,9 @@ class LoopWatch(Watch):
         return Proof(step, state, self.attempt.settings).as_dict() if is_alike else None
 
     def restored(self) -> None:
+        self.flush()
         self.close()
-        self._pending, self._gradients, self._first_state = [], None, None
+        self._outbox, self._gradients, self._first_state = Outbox(), None, None
         self._first_trained, self._trained_step, self._awaits_update = None, None, False
         self.attempt = self._new_attempt()
 
@@ -236,11 +241,13 @@ class LoopWatch(Watch):
         """As a gradient scaler skips it. One record is enough to differ from a run that did not."""
         step, is_skipped, self._awaits_update = self._trained_step, self._awaits_update, False
         if is_skipped and step is not None and step in self.schedule and self._member == 0:
-            part, trained = self.attempt.part(step), self._trained()
+            trained, kind, now = self._trained(), TensorsKind.SKIPPED_UPDATE, time.time_ns()
             last = [(printable(name), len(trained) - 1, 0) for name, _ in trained[-1:]]
             if last:
-                part.add_tensors(TensorsKind.SKIPPED_UPDATE, last, [], {}, time.time_ns())
-                self.attempt.add(step, part)
+                self._outbox.post(
+                    self.attempt, step, lambda it: it.add_tensors(kind, last, [], {}, now)
+                )
+                self._outbox.deliver(waits=False)
 
     def _before_update(self, optimizer: Any, arguments: Any, keywords: Any) -> None:
         # One that is called by another, as in ZeRO, has only this rank's share.

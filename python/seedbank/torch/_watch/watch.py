@@ -21,10 +21,10 @@ from seedbank._native import StepRecord, TensorsKind
 from seedbank.torch._records.checksum import Checksum, is_readable
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
-from seedbank.torch._records.shards import Shards
 from seedbank.torch._records.state import State, printable, state_of
 from seedbank.torch._shards import is_dtensor, is_split_opaquely
 from seedbank.torch._watch.attempt import Attempt
+from seedbank.torch._watch.outbox import Outbox
 from seedbank.torch._watch.proof import Proof
 from seedbank.torch._watch.settings import bears_on_loading
 from seedbank.torch._watch.trace import Trace
@@ -34,7 +34,7 @@ _Place = tuple[str, int, int, int]
 
 
 class Watch:
-    """Its records wait until the step ends, so that a GPU is waited for only then."""
+    """It waits for a device only at a checkpoint, and while a resume is verified."""
 
     def __init__(
         self,
@@ -53,13 +53,12 @@ class Watch:
         self._model, self._is_compiled = unwrapped(model)
         self._is_opaque = is_split_opaquely(model)
         self._member, self._members = membership
-        self._pending: list[Callable[[StepRecord], None]] = []
+        self._outbox = Outbox()
         self._counts: collections.Counter[tuple[object, ...]] = collections.Counter()
         self._updated: Container[Any] | None = None
         """The parameters of the current update, if not all."""
         self._trace: Trace | None = None
         self._gradients: dict[Any, Checksum] | None = None
-        self._shards = Shards()
         self._owes_evidence = False
         if self._is_compiled and schedule.traced and self._member == 0:
             warn("SEEDBANK_TRACE cannot see into a compiled model; run both jobs uncompiled")
@@ -82,7 +81,7 @@ class Watch:
         return self.step is not None and self.step in self.schedule
 
     def data(self, slot: int, contents: Contents, stream: str = "train") -> None:
-        self._pending.append(functools.partial(contents.add_to, self._place("data", stream, slot)))
+        self._outbox.add(functools.partial(contents.add_to, self._place("data", stream, slot)))
 
     def auditor_for(self, stream: str, slot: int) -> Auditor:
         """For a slot's scope, whose draws so become part of the step's record."""
@@ -95,11 +94,13 @@ class Watch:
         place = self._place("loss", self.loss_stream, self.slot)
         is_number = torch.is_tensor(loss) and is_readable(loss) and loss.numel() == 1
         if is_number and loss.is_floating_point():
-            value, dtype = loss.detach().clone(), checked.dtype(loss.dtype)
-            self._pending.append(lambda it: it.add_loss(place, value.item(), dtype, float(scale)))
+            tally, dtype = self._outbox.tally, checked.dtype(loss.dtype)
+            value = tally.number(loss)
+            factor = tally.number(scale) if torch.is_tensor(scale) else lambda: float(scale)
+            self._outbox.add(lambda it: it.add_loss(place, value(), dtype, factor()))
         else:
             checksum = Checksum(loss)
-            self._pending.append(lambda it: it.add_loss_checksum(place, int(checksum)))
+            self._outbox.add(lambda it: it.add_loss_checksum(place, int(checksum)))
 
     def gradients(self) -> None:
         """Once they are summed, and before clipping spreads a difference over all of them."""
@@ -116,7 +117,8 @@ class Watch:
         yield
         for (parameter, checksum), (gradient, version) in zip(taken.items(), before):
             if parameter.grad is not gradient or getattr(gradient, "_version", 0) != version:
-                checksum.amend(parameter.grad)
+                checksum.amend(parameter.grad, self._outbox.tally)
+        self._outbox.tally.compute()
 
     def weights(self) -> None:
         """Ends the step, if it has come as far as its gradients. Every rank calls it."""
@@ -126,15 +128,21 @@ class Watch:
         self._gradients = None
         self._send()
         if self.step is not None and self.is_recording:
+            if self.attempt.has_evidence or self._owes_evidence:
+                self.flush()
             self.attempt.settle(self.step, is_whole=self._updated is None)
             if self._owes_evidence:
                 self._owes_evidence = False
                 self._connection.flush_briefly()
 
+    def flush(self) -> None:
+        """Waits for the devices, and hands on the records of all steps that have ended."""
+        self._outbox.deliver(waits=True)
+
     def state(self, optimizers: Sequence[Any]) -> State:
         """Rank 0 gets it, and every rank calls this."""
-        is_wanted = self._member == 0
-        return state_of(self._model, optimizers, is_wanted=is_wanted)
+        self.flush()
+        return state_of(self._model, optimizers, is_wanted=self._member == 0)
 
     def note_state(self, step: int, kind: TensorsKind, state: State) -> None:
         """A resume from a checkpoint needs the step after it to have a record."""
@@ -160,17 +168,20 @@ class Watch:
     def close(self) -> None:
         self._end_trace()
         self.step = self.slot = None
+        # After a failure the device may never answer, or raise in place of the first error.
+        with contextlib.suppress(RuntimeError):
+            self._outbox.deliver(waits=False)
 
     def _draws(self, stream: str, slot: int, ends: Ends, made_at_ns: int) -> None:
         if self.is_recording:
             place = stream, slot, 0, made_at_ns
-            self._pending.append(lambda it: it.add_draws(place, ends))
+            self._outbox.add(lambda it: it.add_draws(place, ends))
 
     def _note_tensors(self, kind: TensorsKind, read: Callable[[Any], Any]) -> dict[Any, Checksum]:
         checksums, names, recorded, made_at = {}, [], [], time.time_ns()
         for number, name, parameter, is_own in self._shares():
             if is_own or is_dtensor(parameter):
-                checksums[parameter] = Checksum(read(parameter), self._shards)
+                checksums[parameter] = Checksum(read(parameter), self._outbox.tally)
             if is_own:
                 # A step may update a parameter several times.
                 names.append((printable(name), number, self._count(kind, number)))
@@ -181,7 +192,9 @@ class Watch:
             later = {place: it for place, it in amended if it not in (None, values[place])}
             part.add_tensors(kind, names, values, later, made_at)
 
-        self._pending += [add_to] * bool(names)
+        self._outbox.tally.compute()
+        if names:
+            self._outbox.add(add_to)
         return checksums
 
     def _shares(self) -> Iterator[tuple[int, str, Any, bool]]:
@@ -214,13 +227,8 @@ class Watch:
             self._trace = None
 
     def _send(self) -> None:
-        self._shards.combine()
-        pending, self._pending = self._pending, []
-        if pending and self.step is not None:
-            part = self.attempt.part(self.step)
-            for add_to in pending:
-                add_to(part)
-            self.attempt.add(self.step, part)
+        self._outbox.seal(self.attempt, self.step)
+        self._outbox.deliver(waits=False)
 
 
 class _SlotAuditor:

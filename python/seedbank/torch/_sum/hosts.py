@@ -1,0 +1,74 @@
+"""A channel between the ranks' hosts, for the few numbers that steer a step.
+
+Through the devices, they would come only once those had worked off all that is queued.
+"""
+
+from __future__ import annotations
+
+import datetime
+import secrets
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from seedbank._base.log import tell
+
+_MOST_RANKS = 128
+"""Gloo connects every pair."""
+_TO_CONNECT = datetime.timedelta(seconds=20)
+
+
+class Hosts:
+    """Every rank makes one. Where the hosts cannot connect, it goes through the devices."""
+
+    def __init__(self, group: Any, device: Any, *, is_host: bool) -> None:
+        self._group, self._device = group or dist.group.WORLD, device
+        self._gloo: Any = None
+        if not is_host and self._group.size() <= _MOST_RANKS and dist.is_gloo_available():
+            self._connect()
+
+    def largest(self, numbers: list[int]) -> list[int]:
+        """Of each, over the ranks."""
+        found = torch.tensor(numbers, device="cpu")
+        if self._gloo:
+            options = dist.AllreduceOptions()
+            options.reduceOp, options.timeout = dist.ReduceOp.MAX, self._timeout
+            self._gloo.allreduce([found], options).wait()
+        else:
+            dist.all_reduce(there := found.to(self._device), dist.ReduceOp.MAX, self._group)
+            found = there.cpu()
+        return list(found.numpy().tolist())
+
+    def gather(self, message: bytes, lengths: list[int]) -> list[bytes]:
+        """Every rank's message. All know the `lengths`."""
+        own = torch.frombuffer(bytearray(message.ljust(max(*lengths, 1))), dtype=torch.uint8)
+        rows = own.new_empty(len(lengths), len(own))
+        if self._gloo:
+            options = dist.distributed_c10d.AllgatherOptions()
+            options.timeout = self._timeout
+            self._gloo.allgather([list(rows)], [own], options).wait()
+        else:
+            there = torch.empty_like(rows, device=self._device)
+            dist.all_gather_into_tensor(there.view(-1), own.to(self._device), self._group)
+            rows = there.cpu()
+        return [row[:length].tobytes() for row, length in zip(rows.numpy(), lengths)]
+
+    def _connect(self) -> None:
+        group, failure = self._group, None
+        # A restarted job may find the keys of its last life in the store.
+        (name,) = self.largest([secrets.randbits(63)])
+        try:
+            # A rank may keep the others waiting for as long as the user has allowed.
+            self._timeout = group._get_backend(torch.device(self._device)).options._timeout
+            store = dist.PrefixStore(f"seedbank/{name}", group.get_group_store())
+            gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), _TO_CONNECT)
+        except (AttributeError, RuntimeError) as error:
+            gloo, failure = None, str(error).splitlines()[0]
+        if self.largest([int(gloo is None)]) == [0]:
+            self._gloo = gloo
+        elif failure:
+            tell(
+                "a step will wait for its device a few times, since the ranks cannot connect with "
+                f"Gloo; GLOO_SOCKET_IFNAME names the interface to use. The cause: {failure}"
+            )
