@@ -70,6 +70,7 @@ def one_rank(rank: int, ranks: int, store: str, rounds: int) -> None:
 
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     transformers.logging.set_verbosity_error()
+    transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=8192, n_embd=512, n_layer=4, n_head=8)
     model, twin = (transformers.GPT2LMHeadModel(config) for _ in range(2))
     flat = torch.zeros(sum(it.numel() for it in model.parameters()))
@@ -79,7 +80,7 @@ def one_rank(rank: int, ranks: int, store: str, rounds: int) -> None:
         own = subtrees_of(share(slots, rank, ranks))
         sums = [[torch.zeros_like(it) for it in model.parameters()] for _ in own]
         compare(
-            f"{each} slots a rank, the exchange over an all-reduce",
+            f"{slots} slots, the exchange over an all-reduce",
             lambda: dist.all_reduce(flat),
             lambda: add_across_ranks(sums, sums[-1], slots, None),
         )
@@ -103,7 +104,7 @@ def one_rank(rank: int, ranks: int, store: str, rounds: int) -> None:
 
     # DDP rebuilds its buckets in its second step.
     stock_step()
-    compare("1 slot a rank, a step over DDP's", stock_step, our_step)
+    compare(f"{ranks} slots, a step over DDP's", stock_step, our_step)
     dist.destroy_process_group()
 
 

@@ -152,6 +152,9 @@ def report(name: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    # With several cards, the stock class would take them all.
+    if torch.cuda.device_count() > 1:
+        parser.error("choose one GPU with CUDA_VISIBLE_DEVICES")
     parser.add_argument("--jobs", nargs="*", choices=JOBS, default=[*JOBS])
     transformers.logging.set_verbosity_error()
     for chosen in parser.parse_args().jobs:

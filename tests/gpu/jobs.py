@@ -8,6 +8,7 @@ import socket
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
@@ -129,14 +130,13 @@ def weights_from(ranks, train, variant, folder, *, is_killed=False):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     job = train, variant, str(folder), is_killed
-    processes = [
-        context.Process(target=_one_rank, args=(_environment(it, ranks, port), *job))
-        for it in range(ranks)
-    ]
+    processes = [context.Process(target=_one_rank, args=job) for _ in range(ranks)]
     deadline = time.monotonic() + PATIENCE
     try:
-        for process in processes:
-            process.start()
+        for rank, process in enumerate(processes):
+            # Before the child's imports, which may start the driver.
+            with mock.patch.dict(os.environ, _environment(rank, ranks, port)):
+                process.start()
         for process in processes:
             process.join(deadline - time.monotonic())
         statuses = [it.exitcode for it in processes]
@@ -159,19 +159,18 @@ def _environment(rank, ranks, port):
     return {name: str(value) for name, value in found.items()}
 
 
-def _one_rank(environment, train, variant, folder, is_killed):
+def _one_rank(train, variant, folder, is_killed):
     def reached(step):
         if is_killed and step == KILLED_AT:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    os.environ.update(environment)
     torch.set_num_threads(1)
     warnings.simplefilter("error", seedbank.SeedbankWarning)
     state = train(variant, folder, reached).state_dict().values()
     whole = [(it.full_tensor() if hasattr(it, "full_tensor") else it).cpu() for it in state]
     weights = torch.cat([it.float().flatten() for it in whole])
     assert weights.isfinite().all()
-    if environment["RANK"] == "0":
+    if os.environ["RANK"] == "0":
         Path(folder, "weights").write_text(hashlib.sha256(weights.numpy().tobytes()).hexdigest())
     dist.barrier()
     dist.destroy_process_group()

@@ -28,7 +28,14 @@ def test_the_cuda_kernel_gives_the_cpus_checksums():
     assert words._has_kernel(torch.device("cuda:0"))
 
 
-def test_a_step_waits_for_cuda_no_more_often_than_the_stock_class(tmp_path):
+def test_a_step_waits_for_cuda_no_more_often_than_the_stock_class(tmp_path, monkeypatch):
+    def synchronize(event, stock=torch.cuda.Event.synchronize):
+        """torch's debug mode does not count this."""
+        warnings.warn("synchronizing", stacklevel=1)
+        stock(event)
+
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", synchronize)
+
     def waits(kind):
         counts = []
 

@@ -16,6 +16,7 @@ from harness import eventually
 from played_gpu import STREAM, Gpu, Memory, Meter
 from ranks import agreed, assert_one, digest, on_ranks, with_log
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
@@ -77,7 +78,8 @@ def test_many_tensors_take_few_launches_and_one_wait_and_keep_their_checksums(em
         gpu = Gpu(emulated_driver)
         return [*map(int, checksums_of(awkward_tensors()))], gpu.launches, gpu.waits
 
-    assert agreed(1, work) == ([int(Checksum(it)) for it in awkward_tensors()], 1 + 3, 1)
+    # The kernel's check and the sparse tensor take one launch each.
+    assert agreed(1, work) == ([int(Checksum(it)) for it in awkward_tensors()], 2 + 3, 1)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,21 @@ def test_a_kernel_that_fails_its_check_is_not_used(emulated_driver, variable, ca
     checksums, logged = agreed(1, with_log(work))
     assert checksums == [int(Checksum(it)) for it in awkward_tensors()]
     assert_one(logged, "slower operations", cause)
+
+
+def test_the_kernel_is_not_given_a_tensor_that_has_no_memory(emulated_driver):
+    def work():
+        Gpu(emulated_driver)
+        values = torch.arange(5000.0)
+        wrapped = words.Stretch(AsyncCollectiveTensor(values), 0, 0)
+        offloaded = values.clone()
+        offloaded.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            Checksum(offloaded)
+        sums = words.sums_on_device([wrapped], 1, values.device).tolist()
+        return sums == by_definition(values.numpy().view(np.uint8), 0)[:1]
+
+    assert agreed(1, work)
 
 
 def gpt2():

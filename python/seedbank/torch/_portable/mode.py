@@ -20,6 +20,7 @@ from seedbank._local.scope import Scope
 from seedbank.errors import ScopeError
 from seedbank.torch import _shards
 from seedbank.torch._portable.gathered import GatheredViews
+from seedbank.torch._records.words import is_wrapper
 
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
@@ -113,8 +114,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def _fill(self, tensor: Any, values: _Values) -> Any:
         held = _shards.local(tensor)
-        is_wrapper = type(held).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if tensor.dtype not in _DTYPES or is_wrapper or held.layout != torch.strided:
+        if tensor.dtype not in _DTYPES or is_wrapper(held) or held.layout != torch.strided:
             raise ScopeError(
                 f"a portable scope fills dense tensors and DTensors of {', '.join(_DTYPES.values())}"
                 f", not a {held.layout} {type(held).__name__} of {tensor.dtype}"

@@ -11,6 +11,7 @@ import torch
 
 from seedbank import _native
 from seedbank.torch._records.tally import Sum, Tally
+from seedbank.torch._records.words import is_wrapper
 from seedbank.torch._shards import is_dtensor
 
 _PLAIN = {bool, int, float, complex, str, type(None)}
@@ -82,10 +83,8 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
 
 
 def is_readable(tensor: Any) -> bool:
-    """Anything done to a wrapper, such as a `DTensor`, runs its library's code."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_unusual = tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    return not (is_wrapper or is_unusual or torch.nn.parameter.is_lazy(tensor))
+    return not (is_wrapper(tensor) or is_unusual or torch.nn.parameter.is_lazy(tensor))
 
 
 def checksums_of(values: Iterable[Any], *, sees_whole: bool = False) -> list[Checksum]:

@@ -34,15 +34,16 @@ class Tally:
 
     def sums_of(self, tensor: Any) -> list[SupportsInt]:
         """One for each block. Those of a tensor on the host are plain numbers."""
-        dense = tensor if tensor.layout == torch.strided else tensor.detach().to_dense()
-        blocks = words.count_blocks(dense)
-        if _devices.is_on_host(dense):
-            return [*words.sums_on_cpu([Stretch(dense, 0, 0)], blocks)]
-        return self._column(dense).add([(dense, 0)], blocks)
+        if tensor.layout != torch.strided:
+            return self._sums_of_copy(tensor.detach().to_dense())
+        blocks = words.count_blocks(tensor)
+        if _devices.is_on_host(tensor):
+            return [*words.sums_on_cpu([Stretch(tensor, 0, 0)], blocks)]
+        return self._column(tensor).add([(tensor, 0)], blocks)
 
     def sums_of_whole(self, tensor: Any) -> list[SupportsInt]:
         if not all(it.is_replicate() or _is_by_rows(it) for it in tensor.placements):
-            return self.sums_of(tensor.detach().full_tensor())
+            return self._sums_of_copy(tensor.detach().full_tensor())
         row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
         pieces = [(rows, sum(start[:1]) * row_bytes) for start, rows in boxes(tensor)]
         across = tuple(at for at, it in enumerate(tensor.placements) if not it.is_replicate())
@@ -69,6 +70,12 @@ class Tally:
 
     def has_arrived(self) -> bool:
         return all(it.has_arrived() for it in self._columns.values())
+
+    def _sums_of_copy(self, copy: Any) -> list[SupportsInt]:
+        """At once, since many would fill the device."""
+        sums = self.sums_of(copy)
+        self.compute()
+        return sums
 
     def _column(self, like: Any, mesh: Any = None, across: tuple[int, ...] = ()) -> _Column:
         key = like.device, _devices.is_on_host(like), mesh, across
@@ -112,7 +119,8 @@ class _Column:
 
     def send_for(self) -> None:
         self.compute()
-        joined, self._computed = torch.cat(self._computed), []
+        # The parts stay, since the stream that made one might use its memory again too soon.
+        joined = torch.cat(self._computed)
         if self._across:
             joined = joined.to(self._mesh.device_type)
         for dimension in self._across:

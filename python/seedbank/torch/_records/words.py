@@ -60,8 +60,26 @@ def sums_on_cpu(stretches: Sequence[Stretch], count: int) -> list[int]:
 def sums_on_device(stretches: Sequence[Stretch], count: int, device: Any) -> Any:
     """A tensor that stays there. Nothing waits for it."""
     sums = torch.zeros(count, dtype=torch.int64, device=device)
-    (_add_with_kernel if _has_kernel(device) else _add_with_torch)(stretches, sums)
+    direct: list[Stretch] = []
+    others: list[Stretch] = []
+    for stretch in stretches:
+        is_direct = _has_kernel(device) and _has_memory(stretch.data)
+        (direct if is_direct else others).append(stretch)
+    if direct:
+        _add_with_kernel(direct, sums)
+    if others:
+        _add_with_torch(others, sums)
     return sums
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Anything done to one, such as a `DTensor`, runs its library's code."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _has_memory(tensor: Any) -> bool:
+    """A shard may be a wrapper, and offloading takes a tensor's memory away."""
+    return not is_wrapper(tensor) and tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
 def _add_with_kernel(stretches: Sequence[Stretch], sums: Any) -> None:

@@ -68,8 +68,13 @@ def write(pairs: Iterable[_Pair]) -> None:
 
 def _copy(pairs: Sequence[_Pair]) -> None:
     sources = dict(pairs)
-    for targets in by_kind(sources).values():
-        torch._foreach_copy_(targets, [sources[it] for it in targets])
+    for (_, dtype), targets in by_kind(sources).items():
+        if dtype.itemsize > 1 and not dtype.is_complex:
+            torch._foreach_copy_(targets, [sources[it] for it in targets])
+            continue
+        # On a GPU, that function lacks some of these types.
+        for target in targets:
+            target.copy_(sources[target])
 
 
 def _are_equal(first: Any, second: Any) -> bool:

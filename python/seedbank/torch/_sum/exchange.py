@@ -19,6 +19,8 @@ from seedbank.torch._sum.tree import Tree, subtrees_of
 
 _BUCKET_BYTES = 8 << 20
 _MOST_BUCKET_BYTES = 128 << 20
+_TAG = 0x5EED
+"""It keeps our messages apart from the job's own."""
 _DEVICE_BUCKETS = 16
 """For each partial sum. A device prefers few calls, but half a gradient is then in flight."""
 
@@ -63,7 +65,8 @@ class _Exchange:
         self, partial_sums: Sequence[Sequence[Any]], totals: Sequence[Any], slots: int, group: Any
     ) -> None:
         self._partial_sums, self._totals, self._group = partial_sums, totals, group
-        self._ranks = ranks = dist.get_world_size(group)
+        ranks: int = dist.get_world_size(group)
+        self._ranks = ranks
         self._subtrees = [subtrees_of(share(slots, rank, ranks)) for rank in range(ranks)]
         self._like = totals[0]
 
@@ -86,11 +89,9 @@ class _Exchange:
             for row, partial_sum in enumerate(self._partial_sums):
                 sent[:, row].copy_(self._packed(partial_sum, spans).view(ranks, width), True)
         counts = [len(it) for it in self._subtrees]
-        received, sent = self._like.new_empty(sum(counts), width), sent.view(ranks * own, width)
-        call = dist.all_to_all_single(
-            _bytes(received), _bytes(sent), counts, [own] * ranks, self._group, async_op=True
-        )
-        return _Transfer(spans, [call], received, sent)
+        received = self._like.new_empty(sum(counts), width)
+        calls = _all_to_all(received, counts, sent.view(ranks, own, width), self._group)
+        return _Transfer(spans, calls, received, sent)
 
     def add_and_gather(self, scattered: _Transfer) -> _Transfer:
         spans, tree = scattered.spans, Tree[Any](torch.Tensor.add_)
@@ -168,14 +169,31 @@ def _places(bucket: Any, spans: list[_Span]) -> list[Any]:
     return list(bucket.split([*lengths, len(bucket) - sum(lengths)])[:-1])
 
 
+def _all_to_all(received: Any, counts: list[int], sent: Any, group: Any) -> list[Any]:
+    if _devices.is_on_host(sent):
+        return _swap(received.split(counts), list(sent), group)
+    rows, each = _bytes(sent.flatten(0, 1)), [sent.shape[1]] * len(sent)
+    return [dist.all_to_all_single(_bytes(received), rows, counts, each, group, async_op=True)]
+
+
 def _all_gather(whole: Any, own_piece: Any, group: Any) -> list[Any]:
-    if not _devices.is_on_host(whole):
-        return [dist.all_gather_into_tensor(_bytes(whole), _bytes(own_piece), group, async_op=True)]
-    # Gloo's own all-gather goes through a copy, and takes half as long again.
-    rows = whole.view(-1, len(own_piece))
-    rows[dist.get_rank(group)] = own_piece
-    sources = dist.get_process_group_ranks(group or dist.group.WORLD)
-    return [dist.broadcast(*it, group, async_op=True) for it in zip(_bytes(rows), sources)]
+    if _devices.is_on_host(whole):
+        pieces = whole.split(len(own_piece))
+        return _swap(pieces, [own_piece] * len(pieces), group)
+    return [dist.all_gather_into_tensor(_bytes(whole), _bytes(own_piece), group, async_op=True)]
+
+
+def _swap(arriving: Sequence[Any], leaving: Sequence[Any], group: Any) -> list[Any]:
+    """By rank. Gloo sends only once the receiver has said that it is ready.
+
+    Its own collective calls queue that word behind their data, so the directions take turns.
+    """
+    own, names = dist.get_rank(group), dist.get_process_group_ranks(group or dist.group.WORLD)
+    others = [*range(own + 1, len(names)), *range(own)]
+    calls = [dist.irecv(_bytes(arriving[it]), names[it], group, _TAG) for it in others]
+    calls += [dist.isend(_bytes(leaving[it]), names[it], group, _TAG) for it in others]
+    arriving[own].copy_(leaving[own])
+    return calls
 
 
 def _bytes(tensor: Any) -> Any:

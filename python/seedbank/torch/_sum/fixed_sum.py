@@ -86,11 +86,9 @@ class FixedSum:
         if self._sharded:
             self._sharded.reshard()
         self._model.zero_grad(set_to_none=True)
+        self._make_room(current)
         with contextlib.ExitStack() as stack:
             stack.enter_context(ddp.set_aside(self._wrappers))
-            if not (current.is_first and current.is_last):
-                self._room.make(self._sharded.trees() if self._sharded else [self._tree])
-                stack.enter_context(self._room.watching_pass())
             if self._sharded:
                 stack.enter_context(self._sharded.passing(len(self._passes), step.slots))
             yield
@@ -113,6 +111,15 @@ class FixedSum:
         if name := ddp.communication_hook(self._wrappers):
             raise _left_to_ddp(f"DDP has the communication hook {name}, which would not be called")
 
+    def _make_room(self, current: Pass) -> None:
+        if current.is_first and not current.is_last:
+            self._room.begin_step()
+        elif self._sharded:
+            # FSDP keeps a gradient of its own beside ours.
+            self._room.make(self._sharded.trees(), keeps_latest=False)
+        else:
+            self._room.make([self._tree], keeps_latest=True)
+
     def _finish(self, step: int, slots: int) -> None:
         taken = [it.slot for it in self._passes if not it.is_spare]
         if taken != list(self.layout.share(slots)):
@@ -132,7 +139,7 @@ class FixedSum:
         self._tree, self._passes = new_tree(), []
 
     def _exchange(self, step: int, slots: int) -> dict[Any, Any]:
-        self._room.make([self._tree])
+        self._room.make([self._tree], keeps_latest=True)
         partial_sums = [it.tensors for _, it in self._tree.subtrees]
         used = self._agree_on_used(step, slots, collections.ChainMap(*partial_sums))
         # That one is never on the host.

@@ -33,7 +33,7 @@ class Hosts:
         found = torch.tensor(numbers, device="cpu")
         if self._gloo:
             options = dist.AllreduceOptions()
-            options.reduceOp, options.timeout = dist.ReduceOp.MAX, self._timeout
+            options.reduceOp = dist.ReduceOp.MAX
             self._gloo.allreduce([found], options).wait()
         else:
             dist.all_reduce(there := found.to(self._device), dist.ReduceOp.MAX, self._group)
@@ -45,9 +45,7 @@ class Hosts:
         own = torch.frombuffer(bytearray(message.ljust(max(*lengths, 1))), dtype=torch.uint8)
         rows = own.new_empty(len(lengths), len(own))
         if self._gloo:
-            options = dist.distributed_c10d.AllgatherOptions()
-            options.timeout = self._timeout
-            self._gloo.allgather([list(rows)], [own], options).wait()
+            self._gloo.allgather([list(rows)], [own]).wait()
         else:
             there = torch.empty_like(rows, device=self._device)
             dist.all_gather_into_tensor(there.view(-1), own.to(self._device), self._group)
@@ -59,10 +57,11 @@ class Hosts:
         # A restarted job may find the keys of its last life in the store.
         (name,) = self.largest([secrets.randbits(63)])
         try:
-            # A rank may keep the others waiting for as long as the user has allowed.
-            self._timeout = group._get_backend(torch.device(self._device)).options._timeout
             store = dist.PrefixStore(f"seedbank/{name}", group.get_group_store())
             gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), _TO_CONNECT)
+            # A rank may keep the others waiting for as long as the user has allowed.
+            backend = group._get_backend(torch.device(self._device))
+            gloo._set_default_timeout(backend.options._timeout)
         except (AttributeError, RuntimeError) as error:
             gloo, failure = None, str(error).splitlines()[0]
         if self.largest([int(gloo is None)]) == [0]:

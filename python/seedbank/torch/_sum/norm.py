@@ -76,7 +76,8 @@ def _in_rows(alike: list[Any]) -> Iterator[Any]:
         yield from (row[None] for it in alike for row in it.reshape(-1).split(_ROW))
         return
     capacity, zeros = _ROW * _DEVICE_ROWS, alike[0].new_zeros(_ROW)
-    pieces, filled = [], 0
+    pieces: list[Any] = []
+    filled = 0
     for piece in (piece for it in alike for piece in it.reshape(-1).split(capacity)):
         if filled + len(piece) > capacity:
             yield torch.cat([*pieces, zeros[: -filled % _ROW]]).view(-1, _ROW)

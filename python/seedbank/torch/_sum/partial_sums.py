@@ -6,9 +6,7 @@ with the others on the host a device holds one copy of the gradient more than un
 
 from __future__ import annotations
 
-import collections
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,8 +14,8 @@ import torch
 from seedbank.torch import _devices
 from seedbank.torch._sum.tree import Tree
 
-_GROWTH = 1.5
-"""How much more than any pass so far a later one may need, as with longer rows."""
+_GROWTH = 4 / 3
+"""How much more than any step so far a pass may need, as with longer rows."""
 _USABLE = 0.9
 """Of a device's memory, since an allocator cannot fill all of it."""
 
@@ -53,35 +51,27 @@ def new_tree() -> Tree[PartialSum]:
 
 
 class Room:
-    """Learns what a pass needs, and makes room for it. It leaves torch's statistics as they are."""
+    """Judges by torch's statistics, which it leaves as they are, what the next pass may need."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._needs: collections.Counter[Any] = collections.Counter()
-        """By device, the most that a pass has taken beyond what it started with."""
+        self._devices: set[Any] = set()
+        self._resting: dict[Any, int] = {}
+        """What each device held when the step began."""
 
-    def make(self, trees: Iterable[Tree[PartialSum]]) -> None:
+    def begin_step(self) -> None:
+        self._devices |= {it.device for it in self._model.parameters()}
+        self._resting = {it: usage.now for it in self._devices if (usage := _devices.usage(it))}
+
+    def make(self, trees: Iterable[Tree[PartialSum]], *, keeps_latest: bool) -> None:
         # The oldest of each tree go first, since they are the last to be needed.
-        waiting = [it for tree in trees for it in enumerate(tree.subtrees[:-1])]
-        waiting.sort(key=lambda it: it[0])
-        for device, usage in self._usage().items() if waiting else ():
-            lacking = (
-                usage.now + _GROWTH * self._needs[device] - _USABLE * _devices.capacity(device)
-            )
-            for _, (_, partial_sum) in waiting:
-                if lacking > 0:
-                    lacking -= partial_sum.park(device)
-
-    @contextlib.contextmanager
-    def watching_pass(self) -> Iterator[None]:
-        before = self._usage()
-        yield
-        for device, (_, peak) in self._usage().items():
-            start = before.get(device, _devices.Usage(0, 0))
-            # A peak that is older than the pass is only a bound, which will do until there is better.
-            if peak > start.peak or device not in self._needs:
-                self._needs[device] = max(self._needs[device], peak - start.now)
-
-    def _usage(self) -> dict[Any, _devices.Usage]:
-        devices = {it.device for it in self._model.parameters()}
-        return {it: usage for it in devices if (usage := _devices.usage(it))}
+        held = (it for tree in trees for it in enumerate(tree.subtrees[: -keeps_latest or None]))
+        waiting = [it for _, (_, it) in sorted(held, key=lambda it: it[0])]
+        # Where parameters are offloaded, their gradients are added elsewhere.
+        self._devices |= {it.device for each in waiting for it in each.tensors.values()}
+        for device in self._devices if waiting else ():
+            if usage := _devices.usage(device):
+                needed = usage.now + _GROWTH * (usage.peak - self._resting.get(device, 0))
+                lacking = needed - _USABLE * _devices.capacity(device)
+                for partial_sum in waiting:
+                    lacking -= partial_sum.park(device) if lacking > 0 else 0

@@ -57,7 +57,7 @@ class Ranks:
         message = torch.cat(parts) if parts else self._empty(size)
         if size:
             self.copy_first(message)
-        return value if is_sent else _unpacked(description, message)
+        return value if is_sent else _Unpacker(description, message).unpack()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in the same way."""
@@ -69,7 +69,7 @@ class Ranks:
         if size:
             padded = torch.cat([*parts, self._empty(size - sum(map(len, parts)))])
             dist.all_gather_into_tensor(messages.view(-1), padded, self.group)
-        return [_unpacked(*it) for it in zip(descriptions, messages)]
+        return [_Unpacker(*it).unpack() for it in zip(descriptions, messages)]
 
     @functools.cached_property
     def _hosts(self) -> Hosts:
@@ -82,33 +82,39 @@ class Ranks:
 
     def _packed(self, value: Any) -> tuple[bytes, list[Any]]:
         """A description, and the parts of the message that has the tensors."""
-        parts, end, device = [], 0, self.device
-
-        class Packer(pickle.Pickler):
-            def persistent_id(self, part: Any) -> Any:
-                nonlocal end
-                if not bits.is_dense(part):
-                    return None
-                parts.append(as_bytes(part).to(device))
-                start, end = end, end + part.nbytes
-                return start, list(part.shape), part.dtype, part.is_cpu
-
-        Packer(description := io.BytesIO()).dump(value)
-        return description.getvalue(), parts
+        packer = _Packer(description := io.BytesIO())
+        packer.dump(value)
+        return description.getvalue(), [it.to(self.device) for it in packer.parts]
 
 
-def _unpacked(description: bytes, message: Any) -> Any:
-    targets, sources = [], []
+class _Packer(pickle.Pickler):
+    def __init__(self, description: io.BytesIO) -> None:
+        super().__init__(description)
+        self.parts: list[Any] = []
 
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, described: Any) -> Any:
-            start, shape, dtype, is_on_cpu = described
-            tensor = torch.empty(shape, dtype=dtype, device="cpu" if is_on_cpu else message.device)
-            targets.append(as_bytes(tensor))
-            sources.append(message[start : start + tensor.nbytes])
-            return tensor
+    def persistent_id(self, part: Any) -> Any:
+        if not bits.is_dense(part):
+            return None
+        self.parts.append(as_bytes(part))
+        return list(part.shape), part.dtype, part.is_cpu
 
-    value = Unpacker(io.BytesIO(description)).load()
-    if targets:
-        torch._foreach_copy_(targets, sources)
-    return value
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, description: bytes, message: Any) -> None:
+        super().__init__(io.BytesIO(description))
+        self._message = message
+        self._targets: list[Any] = []
+
+    def unpack(self) -> Any:
+        value, lengths = self.load(), [len(it) for it in self._targets]
+        if lengths:
+            torch._foreach_copy_(self._targets, self._message[: sum(lengths)].split(lengths))
+        return value
+
+    def persistent_load(self, described: Any) -> Any:
+        shape, dtype, is_on_cpu = described
+        tensor = torch.empty(
+            shape, dtype=dtype, device="cpu" if is_on_cpu else self._message.device
+        )
+        self._targets.append(as_bytes(tensor))
+        return tensor
