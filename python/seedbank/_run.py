@@ -121,8 +121,8 @@ class Run(Streams):
     def __enter__(self) -> Run:  # noqa: PYI034, since Python 3.10 has no Self
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        self._stop_watching(is_orderly=kind is None)
+    def __exit__(self, *exception: object) -> None:
+        self._stop_watching(is_orderly=not any(exception[:1]))
         self.close()
 
     @property

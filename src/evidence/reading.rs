@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
-use itertools::Itertools;
 
 use super::compare::by_place;
 use super::side::Side;
@@ -176,15 +175,16 @@ impl<'a> Pieces<'a> {
 /// With one record for each place, which has all the fingerprints that the place was given.
 pub fn in_order(mut records: Vec<AuditRecord>) -> Vec<AuditRecord> {
     records.sort_by(by_place);
-    let joined = records.into_iter().coalesce(|mut first, second| {
-        if by_place(&first, &second).is_ne() {
-            return Err((first, second));
+    records.dedup_by(|later, kept| {
+        let is_same_place = by_place(kept, later).is_eq();
+        if is_same_place {
+            kept.fingerprints.append(&mut later.fingerprints);
+            kept.fingerprints.sort();
+            kept.fingerprints.dedup();
         }
-        let all = first.fingerprints.into_iter().chain(second.fingerprints);
-        first.fingerprints = all.sorted().dedup().collect();
-        Ok(first)
+        is_same_place
     });
-    joined.collect()
+    records
 }
 
 fn step_of(piece: &pb::StepPiece) -> u64 {

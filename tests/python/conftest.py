@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import warnings
@@ -14,6 +15,11 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 CUDA = Path(next(iter(nvidia.__path__))) / "cu13"
 NATIVE = Path(__file__).parent / "native"
+
+
+def pytest_collection_finish():
+    # A forked rank would spend most of its time collecting garbage among the libraries' objects.
+    gc.freeze()
 
 
 def compile_native(name, output, *options):
@@ -71,10 +77,16 @@ def oracle(tmp_path_factory):
 def emulated_driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     # It answers to every name that is tried, so that a real driver cannot come first.
-    options = "-shared", "-fPIC", "-Wl,-soname,libcuda.so"
-    compile_native("emulated_driver.cpp", folder / "libcuda.so.1", *options)
+    compile_native("emulated_driver.cpp", folder / "libcuda.so.1", "-shared", "-fPIC")
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
     return folder
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """For a process that is running. Once loaded, it answers to the first name that is tried."""
+    library, name = tmp_path_factory.mktemp("loaded") / "driver.so", "-Wl,-soname,libcuda.so"
+    return compile_native("emulated_driver.cpp", library, "-shared", "-fPIC", name)
 
 
 @pytest.fixture

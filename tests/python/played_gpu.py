@@ -19,8 +19,8 @@ STREAM = 0x5000
 class Gpu:
     """Our kernel runs behind the emulated driver. A copy arrives once it is asked for `lag` times."""
 
-    def __init__(self, folder, lag=1):
-        self.driver = ctypes.CDLL(folder / "libcuda.so.1")
+    def __init__(self, driver, lag=1):
+        self.driver = ctypes.CDLL(driver)
         self.waits = 0
         self._lag = lag
         _devices.is_on_host = lambda it: not (it.is_floating_point() or it.is_complex())

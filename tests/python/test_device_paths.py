@@ -43,7 +43,7 @@ def by_definition(data, offset):
 
 
 @pytest.mark.parametrize("has_kernel", [True, False])
-def test_a_devices_sums_are_right_wherever_a_stretch_lies(emulated_driver, has_kernel):
+def test_a_devices_sums_are_right_wherever_a_stretch_lies(driver, has_kernel):
     data = torch.from_numpy(np.random.default_rng(0).integers(256, size=BLOCK + 99, dtype=np.uint8))
     # The start in memory, the length, and the offset in the whole tensor.
     places = [(0, it, 0) for it in (0, 1, 4, ROW - 1, ROW, 4 * ROW + 2, BLOCK + 99)]
@@ -54,7 +54,7 @@ def test_a_devices_sums_are_right_wherever_a_stretch_lies(emulated_driver, has_k
     ]
 
     def work():
-        gpu = Gpu(emulated_driver)
+        gpu = Gpu(driver)
         if not has_kernel:
             _devices.cuda_queue = lambda _: None
         sums = words.sums_on_device(stretches, 2 * len(places), data.device).tolist()
@@ -73,9 +73,9 @@ def awkward_tensors():
     return [*odd, torch.complex(square, square).conj(), *values.split(50)]
 
 
-def test_many_tensors_take_few_launches_and_one_wait_and_keep_their_checksums(emulated_driver):
+def test_many_tensors_take_few_launches_and_one_wait_and_keep_their_checksums(driver):
     def work():
-        gpu = Gpu(emulated_driver)
+        gpu = Gpu(driver)
         return [*map(int, checksums_of(awkward_tensors()))], gpu.launches, gpu.waits
 
     # The kernel's check and the sparse tensor take one launch each.
@@ -86,10 +86,10 @@ def test_many_tensors_take_few_launches_and_one_wait_and_keep_their_checksums(em
     ("variable", "cause"),
     [("EMULATED_LOST_ADDS", "wrong answer"), ("EMULATED_CAPABILITY", "as old as sm_10")],
 )
-def test_a_kernel_that_fails_its_check_is_not_used(emulated_driver, variable, cause):
+def test_a_kernel_that_fails_its_check_is_not_used(driver, variable, cause):
     def work():
         os.environ[variable] = "1"
-        Gpu(emulated_driver)
+        Gpu(driver)
         return [int(Checksum(it)) for it in awkward_tensors()]
 
     checksums, logged = agreed(1, with_log(work))
@@ -97,9 +97,9 @@ def test_a_kernel_that_fails_its_check_is_not_used(emulated_driver, variable, ca
     assert_one(logged, "slower operations", cause)
 
 
-def test_the_kernel_is_not_given_a_tensor_that_has_no_memory(emulated_driver):
+def test_the_kernel_is_not_given_a_tensor_that_has_no_memory(driver):
     def work():
-        Gpu(emulated_driver)
+        Gpu(driver)
         values = torch.arange(5000.0)
         wrapped = words.Stretch(AsyncCollectiveTensor(values), 0, 0)
         offloaded = values.clone()
@@ -157,10 +157,10 @@ def under_lightning(folder, is_ours, note):
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("train", [under_hugging_face, under_lightning])
 def test_a_step_has_at_most_50_operations_and_no_reads_beyond_the_stock_class(
-    emulated_driver, tmp_path, train, ranks
+    driver, tmp_path, train, ranks
 ):
     def work():
-        meter, costs = Meter(Gpu(emulated_driver)), []
+        meter, costs = Meter(Gpu(driver)), []
         for is_ours in False, True:
             readings = []
             with contextlib.ExitStack() as stack:
@@ -199,9 +199,9 @@ def watched_loop(folder, sharded):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_records_that_arrive_late_are_those_of_a_cpu(emulated_driver, cli, tmp_path, sharded):
+def test_records_that_arrive_late_are_those_of_a_cpu(driver, cli, tmp_path, sharded):
     def on_gpu():
-        Gpu(emulated_driver, lag=99)
+        Gpu(driver, lag=99)
         watched_loop(tmp_path / "gpu", sharded)
 
     agreed(3, on_gpu)
@@ -210,9 +210,9 @@ def test_records_that_arrive_late_are_those_of_a_cpu(emulated_driver, cli, tmp_p
     assert report["result"] == "equal" and "weights in 5 steps" in report["summary"]
 
 
-def test_buffers_cost_one_read_for_each_pass_however_many_they_are(emulated_driver):
+def test_buffers_cost_one_read_for_each_pass_however_many_they_are(driver):
     def work():
-        meter = Meter(Gpu(emulated_driver))
+        meter = Meter(Gpu(driver))
         model = nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(20)))
         for layer in model:
             layer.num_batches_tracked = layer.num_batches_tracked.float()
@@ -228,9 +228,9 @@ def test_buffers_cost_one_read_for_each_pass_however_many_they_are(emulated_driv
     assert agreed(3, work) == 2 + 1
 
 
-def test_ranks_whose_hosts_cannot_connect_go_through_their_devices(emulated_driver):
+def test_ranks_whose_hosts_cannot_connect_go_through_their_devices(driver):
     def work(is_cut_off):
-        Gpu(emulated_driver)
+        Gpu(driver)
         if is_cut_off:
             os.environ["GLOO_SOCKET_IFNAME"] = "absent"
         with STREAMS.scope("init"):
@@ -273,10 +273,10 @@ def peak_and_bits(slots, capacity, *, is_ours=True, sharded=False):
 
 @pytest.mark.parametrize(("ranks", "slots"), [(1, 16), (1, 23), (3, 47)])
 def test_a_device_that_is_short_of_room_holds_one_more_gradient_with_the_same_bits(
-    emulated_driver, ranks, slots
+    driver, ranks, slots
 ):
     def work():
-        Gpu(emulated_driver)
+        Gpu(driver)
         stock, *_ = peak_and_bits(slots, 0, is_ours=False)
         room = stock + GRADIENT * (LAYERS + 1) // LAYERS
         return room, peak_and_bits(slots, room), peak_and_bits(slots, 10 * room)

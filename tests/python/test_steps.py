@@ -144,7 +144,8 @@ def test_a_constant_buffer_is_copied_once():
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            self.count += not func.is_view and torch.is_tensor(result) and result.numel() >= 9999
+            writes = not func.is_view and func is not torch.ops.aten.empty_like.default
+            self.count += writes and torch.is_tensor(result) and result.numel() >= 9999
             return result
 
     def work():
