@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
+use itertools::Itertools;
 
 use super::compare::by_place;
 use super::side::Side;

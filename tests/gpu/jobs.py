@@ -1,5 +1,6 @@
 """Small jobs under each trainer, and ranks to run them on. They share a card if there is only one."""
 
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -164,6 +165,7 @@ def _one_rank(train, variant, folder, is_killed):
         if is_killed and step == KILLED_AT:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    gc.freeze()
     torch.set_num_threads(1)
     warnings.simplefilter("error", seedbank.SeedbankWarning)
     state = train(variant, folder, reached).state_dict().values()

@@ -22,6 +22,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def compile_native(name, output, *options):
     includes = [f"-I{it}" for it in (CUDA / "include", CUDA / "include/cccl", ROOT / "src/gpu")]
     command = [
