@@ -13,6 +13,10 @@ use crate::error::{Error, Result};
 use crate::process::wait;
 
 type Settings = BTreeMap<String, String>;
+/// A history's id and its number of steps, and each attempt's settings.
+type History = (u64, u64, BTreeMap<u64, Settings>);
+/// The fields of `Repeated`.
+type Comparison = (Option<u64>, Option<String>, bool);
 
 #[pymethods]
 impl Run {
@@ -55,12 +59,8 @@ impl Run {
         Ok(within(py, patience, handles.auditor.flush())?.is_some())
     }
 
-    /// The current history's id and its number of steps, and each attempt's settings.
-    fn history(
-        &self,
-        py: Python<'_>,
-        patience: f64,
-    ) -> Result<Option<(u64, u64, BTreeMap<u64, Settings>)>> {
+    /// The current one, if the server answers within `patience`.
+    fn history(&self, py: Python<'_>, patience: f64) -> Result<Option<History>> {
         let side = Side::served(self.run(py)?);
         Ok(within(py, patience, side.history())?.map(|found| {
             let attempts =
@@ -82,7 +82,7 @@ impl Run {
             .is_some())
     }
 
-    /// The fields of `Repeated`, if the server answers within `patience`.
+    /// Nothing, unless the server answers within `patience`.
     fn compare_repeated(
         &self,
         py: Python<'_>,
@@ -90,7 +90,7 @@ impl Run {
         parts: Vec<Vec<u8>>,
         is_whole: bool,
         patience: f64,
-    ) -> Result<Option<(Option<u64>, Option<String>, bool)>> {
+    ) -> Result<Option<Comparison>> {
         let parts: Vec<_> = parts.iter().map(|it| decoded(it)).collect::<Result<_>>()?;
         let side = Side::served(self.run(py)?);
         let found = within(py, patience, compare_repeated(&side, step, &parts, is_whole))?;
