@@ -20,6 +20,8 @@ NATIVE = Path(__file__).parent / "native"
 def pytest_collection_finish():
     # A forked rank would spend most of its time collecting garbage among the libraries' objects.
     gc.freeze()
+    # Gloo's thread spins while a rank holds its lock, so on waking it must not displace that rank.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_sessionfinish():
