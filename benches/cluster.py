@@ -55,7 +55,8 @@ def leads(url: str) -> bool:
 def cluster(folder: Path, urls: list[str]) -> Iterator[list[Seedbank]]:
     """Gives the servers, the owner of the default run first."""
     with contextlib.ExitStack() as stack:
-        flags = ("--etcd", ",".join(urls))
+        # The plain puts look like another user's keys.
+        flags = ("--etcd", ",".join(urls), "--etcd-compaction")
         started = [stack.enter_context(servers.seedbank(folder, *flags)) for _ in range(3)]
         started[0].bench("--reservations", 1)
         owner = etcdctl(urls[0], "get", "--print-value-only", "/seedbank/owners/default")

@@ -16,6 +16,7 @@ import servers
 from servers import Seedbank
 
 ROUNDS = 3
+RUNS = 10_000
 UNLIMITED = ("--seconds", 3600)
 
 
@@ -114,6 +115,15 @@ def generators() -> None:
         row(name, f"{size:.0f}", *map(format, map(median, zip(*rounds)), formats))
 
 
+def runs() -> None:
+    table("Runs", "One update of top, s")
+    with servers.scratch() as folder, servers.seedbank(folder) as server:
+        for number in range(RUNS):
+            server.call("generator", "create", "hot", "--seed", 1, "--run", f"run{number}")
+        times = [timed(server, "top", "--count", 1) for _ in range(ROUNDS)]
+        row(f"{RUNS:,}", f"{median(times):.2f}")
+
+
 def workers() -> None:
     table("Workers", "A second", "p50 ms", "p99 ms", "Peak MB")
     for count in (100, 1000, 10_000):
@@ -144,7 +154,9 @@ def soak() -> None:
             print(f"\n{load.result()['reservations']:,.0f} reservations")
 
 
-PARTS: dict[str, Callable[[], None]] = {it.__name__: it for it in (keys, generators, workers, soak)}
+PARTS: dict[str, Callable[[], None]] = {
+    it.__name__: it for it in (keys, generators, runs, workers, soak)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):
