@@ -7,12 +7,13 @@ from typing import Any
 
 from seedbank._base import world
 from seedbank._run import Run
-from seedbank._trainers.huggingface import checkpoints, rehearsing
+from seedbank._trainers.huggingface import checkpoints
+from seedbank._trainers.huggingface.dry_run import prepare, redirect
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.training import Training
 from seedbank._trainers.options import Options
 from seedbank._trainers.overriding import require_mixin_first
-from seedbank._trainers.rehearsal import Rehearsal, rehearsed
+from seedbank._trainers.dry_run import DryRun, ending_early
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -48,7 +49,7 @@ class TrainerMixin:
             global_batch_size, fixed_sum, reseed, watch_every, exact, split
         )
         self._seedbank_rounds: dict[int, int] = {}
-        rehearsing.redirect([*arguments, *keywords.values()])
+        redirect([*arguments, *keywords.values()])
         super().__init__(*arguments, **keywords)
 
     def train(
@@ -60,20 +61,20 @@ class TrainerMixin:
         if args.should_save:
             checkpoints.recover(Path(args.output_dir))
         world.gather(None)
-        if rehearsal := Rehearsal.current():
-            checkpoint = rehearsing.prepare(trainer, rehearsal)
+        if dry_run := DryRun.current():
+            checkpoint = prepare(trainer, dry_run)
         elif checkpoint is True:
             checkpoint = checkpoints.last_whole(
-                Path(args.output_dir), speaks=args.process_index == 0
+                Path(args.output_dir), is_rank_zero=args.process_index == 0
             )
         # With `model_init` the stock class seeds anew, and trains another model.
         rounds = {} if trainer.model_init else self._seedbank_rounds
         with (
-            rehearsed(rehearsal),
+            ending_early(dry_run),
             Training(trainer, self._seedbank_options, rounds, checkpoint or None, trial).hooked(),
         ):
             result = super().train(checkpoint, trial, *more, **keywords)  # type: ignore[misc]
-        if rehearsal:
+        if dry_run:
             raise SystemExit
         return result
 

@@ -12,7 +12,7 @@ mod node;
 mod number;
 mod open_files;
 mod output;
-mod rehearsal;
+mod dry_run;
 mod remote;
 mod reserve;
 mod run;
@@ -97,10 +97,10 @@ enum Command {
     Steps(steps::Args),
     /// Tell whether a training command resumes exactly, by running a few of its steps twice
     #[command(after_help = diff::EXIT_CODES)]
-    Check(rehearsal::CheckArgs),
+    Check(dry_run::CheckArgs),
     /// Run a job's steps again from its nearest checkpoint, and compare them with its records
     #[command(after_help = diff::EXIT_CODES)]
-    Replay(rehearsal::ReplayArgs),
+    Replay(dry_run::ReplayArgs),
     /// Succeed if a server is serving. This needs no token
     Health,
     /// Watch runs and generators, with their offsets and rates
@@ -192,8 +192,8 @@ async fn dispatch(command: Command, remote: &mut Remote, format: Format) -> Resu
         Command::Snapshot(command) => snapshot::execute(command, remote).await,
         Command::Diff(args) => Ok(diff::execute(args, remote).await),
         Command::Steps(args) => steps::execute(args, remote).await,
-        Command::Check(args) => Ok(diff::or_failure(rehearsal::check(args).await)),
-        Command::Replay(args) => Ok(diff::or_failure(rehearsal::replay(args, remote).await)),
+        Command::Check(args) => Ok(diff::or_failure(dry_run::check(args).await)),
+        Command::Replay(args) => Ok(diff::or_failure(dry_run::replay(args, remote).await)),
         Command::Health => health::execute(remote).await,
         Command::Top(args) => top::execute(args, remote, format).await,
         Command::Bench(args) => bench::execute(args, remote).await,

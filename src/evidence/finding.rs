@@ -135,7 +135,7 @@ impl<'a> Finding<'a> {
             }
             _ if !settings.is_empty() => format!("Make the settings above equal, or {zoom_in}."),
             _ => format!(
-                "With equal settings, suspect a private generator or a kernel that does not repeat itself, and {zoom_in}."
+                "With equal settings, suspect a private generator or a nondeterministic kernel, and {zoom_in}."
             ),
         }
     }
@@ -153,14 +153,14 @@ fn advice_on_module(module: &str, traced: &Mismatch) -> String {
         ),
         Cause::Forward if has_equal_input => format!(
             "{module} gave different outputs for equal inputs, so look there for a private \
-             generator, a hook or a kernel that does not repeat itself."
+             generator, a hook or a nondeterministic kernel."
         ),
         Cause::Forward => format!(
             "The input of {module} was different already, so look at the code just before its call."
         ),
         _ => format!(
             "The backward pass first differs in {module}, so look there for a gradient hook, a \
-             custom backward function or a kernel that does not repeat itself."
+             custom backward function or a nondeterministic kernel."
         ),
     }
 }

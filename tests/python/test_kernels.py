@@ -29,7 +29,7 @@ def settings():
     )
 
 
-STRICT = True, False, True, False, False, ":4096:8", "1", None
+STRICT = True, False, True, False, False, None, "1", None
 
 
 class Calling(nn.Module):
@@ -86,7 +86,7 @@ def test_an_operation_that_cannot_repeat_itself_is_named(tmp_path, job, is_backw
         x.register_hook(put) if is_backward and is_training else put()
 
     said = refusal(1, lambda: job(tmp_path, act))
-    assert said.startswith("put_ has no form") and "exact=False" in said
+    assert said.startswith("put_ is nondeterministic") and "exact=False" in said
 
 
 def test_a_gradient_in_memory_that_the_next_pass_reuses_is_copied():

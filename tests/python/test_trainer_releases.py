@@ -25,7 +25,7 @@ STORED = ROOT / "tests/data/v2/trainers"
 def test_the_extras_have_the_versions_that_an_import_accepts():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = [it for extra in extras["optional-dependencies"].values() for it in extra]
-    assert sorted(listed) == [f"{name.replace('_', '-')}>={it}" for name, it in OLDEST.items()]
+    assert sorted({*listed}) == [f"{name.replace('_', '-')}>={it}" for name, it in OLDEST.items()]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,6 @@ patches:
   - path: seedbank.yaml
 images:
   # Build it from deploy/Dockerfile, push it, and put its full name in newName.
-  - {name: seedbank, newName: seedbank, newTag: 0.2.0}
+  - {name: seedbank, newName: seedbank, newTag: 0.3.0}
   # Put the full name of the etcd project's image in newName, and its current release in newTag.
   - {name: etcd, newName: etcd, newTag: v3.5.21}

@@ -6,4 +6,4 @@ patches:
   - path: seedbank.yaml
 images:
   # Build it from deploy/Dockerfile, push it, and put its full name in newName.
-  - {name: seedbank, newName: seedbank, newTag: 0.2.0}
+  - {name: seedbank, newName: seedbank, newTag: 0.3.0}

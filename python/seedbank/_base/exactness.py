@@ -20,13 +20,13 @@ class Exactness:
         self.is_required = _switch("SEEDBANK_EXACT", True) if exact is None else exact
         self._said: set[str] = set()
 
-    def breach(self, problem: str, *, speaks: bool = True) -> None:
-        """`problem` ends in its remedy, if it has one. Of several ranks, one `speaks`."""
+    def breach(self, problem: str, *, is_rank_zero: bool = True) -> None:
+        """`problem` ends in its remedy, if it has one. Of several ranks, one `is_rank_zero`."""
         if self.is_required:
             raise InexactError(f"{problem}. To go on without exact results, give exact=False")
-        self._accept(problem, speaks)
+        self._accept(problem, is_rank_zero)
 
-    def breach_on_resume(self, problem: str, *, speaks: bool = True) -> None:
+    def breach_on_resume(self, problem: str, *, is_rank_zero: bool = True) -> None:
         """As `breach`, for what would be fine in a resume that is meant to differ."""
         if is_branching():
             return
@@ -35,10 +35,10 @@ class Exactness:
                 f"{problem}. If this resume is meant to differ, set SEEDBANK_BRANCH=1, which begins "
                 "a new history. To go on without exact results, give exact=False"
             )
-        self._accept(problem, speaks)
+        self._accept(problem, is_rank_zero)
 
-    def _accept(self, problem: str, speaks: bool) -> None:
-        if speaks and problem not in self._said:
+    def _accept(self, problem: str, is_rank_zero: bool) -> None:
+        if is_rank_zero and problem not in self._said:
             self._said.add(problem)
             warn(problem)
 

@@ -59,7 +59,7 @@ class Repeats:
         cells[_PASS], cells[_REPEATS] = cells[_PASS] + 1, 0
 
     def _refuse(self, problem: str, remedy: str = _REMEDY) -> None:
-        self._exactness.breach(f"dataset {self._name!r} {problem}; {remedy}", speaks=False)
+        self._exactness.breach(f"dataset {self._name!r} {problem}; {remedy}", is_rank_zero=False)
         # Once, among all of the loader's workers.
         if not self._shared.cells[_HAS_WARNED]:
             self._shared.cells[_HAS_WARNED] = 1

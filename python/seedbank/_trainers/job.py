@@ -19,7 +19,7 @@ from seedbank._native import TensorsKind
 from seedbank._trainers import loaders
 from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.plan import Plan, count_slots, slots_within
-from seedbank._trainers.rehearsal import Over, Rehearsal
+from seedbank._trainers.dry_run import DryRunOver, DryRun
 from seedbank._trainers.resume import Resume, agreed_seed, generators_in, slot_read
 from seedbank._trainers.saved import Saved
 from seedbank._trainers.service import Service
@@ -68,10 +68,10 @@ class Job:
         self.has_updated = False
         self.is_epoch_open: bool | None = None
         self.on_branch: Callable[[], None] = lambda: None
-        self.rehearsal = Rehearsal.current()
+        self.dry_run = DryRun.current()
         self._options = options
         self._exactness = exactness
-        is_checked = self.rehearsal and not self.rehearsal.replayed
+        is_checked = self.dry_run and not self.dry_run.replayed
         self._schedule = Schedule.of(1 if is_checked else options.watch_every)
         self._reader: Reader | None = None
         self._accumulation: int | None = None
@@ -84,7 +84,7 @@ class Job:
         self._last_read: tuple[Position, Contents] | None = None
         self._open = contextlib.ExitStack()
         self._until_closed = contextlib.ExitStack()
-        self.seed = agreed_seed(seed, round, resume, speaks=self.member == 0)
+        self.seed = agreed_seed(seed, round, resume, is_rank_zero=self.member == 0)
         self.service = Service(folder, self.seed.value, membership, is_fresh, exactness)
 
     @property
@@ -92,7 +92,7 @@ class Job:
         return f"{self.service.history.id:016x}"
 
     def breach(self, problem: str) -> None:
-        self._exactness.breach(problem, speaks=self.member == 0)
+        self._exactness.breach(problem, is_rank_zero=self.member == 0)
 
     def count_slots(self, batch_size: int | None, accumulation: int) -> int:
         """In a full step."""
@@ -188,7 +188,7 @@ class Job:
     def enter(self, scope: Scope) -> None:
         """Leaves the scope that is open for another. A trainer's hooks cannot hold a `with`."""
         self.leave()
-        self._open.enter_context(_kernels.repeating(self._exactness))
+        self._open.enter_context(_kernels.deterministic(self._exactness))
         self._open.enter_context(scope)
 
     def enter_model(self, step: Step, current: Pass, batch: Any) -> None:
@@ -252,7 +252,7 @@ class Job:
             is_orderly = True
         except BaseException as error:
             self.leave(error)
-            is_orderly = isinstance(error, Over)
+            is_orderly = isinstance(error, DryRunOver)
             raise
         finally:
             with self._until_closed:
@@ -293,9 +293,9 @@ class Job:
         if not self.sum:
             # The trainer then scales each loss for this number of ranks.
             watch.loss_stream, more["ranks"] = f"train/on-{self.members}", self.members
-        with _kernels.repeating(self._exactness):
+        with _kernels.deterministic(self._exactness):
             settings = describe(trained.model, {**more, **trained.settings})
-        differs = bool(resume and (resume.differs or self.rehearsal))
+        differs = bool(resume and (resume.differs or self.dry_run))
         attempt.begin(trained.step, settings, is_resume=bool(resume), differs=differs)
         if resume or schedule.every:
             proof = self.saved.proof if resume and self.saved else None

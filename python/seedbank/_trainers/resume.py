@@ -49,7 +49,7 @@ class Resume:
 
     def depart(self, problem: str) -> None:
         if not self.is_branch:
-            self._exactness.breach_on_resume(problem, speaks=self._member == 0)
+            self._exactness.breach_on_resume(problem, is_rank_zero=self._member == 0)
         self.differs = True
 
     def slots(self, accumulation: int) -> int | None:
@@ -123,7 +123,7 @@ class Resume:
             self.depart(problem)
 
 
-def agreed_seed(given: int | None, round: int, resume: Resume | None, *, speaks: bool) -> RoundSeed:
+def agreed_seed(given: int | None, round: int, resume: Resume | None, *, is_rank_zero: bool) -> RoundSeed:
     """The checkpoint's, or else rank 0's."""
     if not (resume and resume.saved):
         seed = checked.seed(torch.initial_seed() if given is None else given)
@@ -132,7 +132,7 @@ def agreed_seed(given: int | None, round: int, resume: Resume | None, *, speaks:
     if given is not None and (asked := world.broadcast(checked.seed(given))) != saved.given:
         if resume.is_branch:
             return saved.replaced_by(asked)
-        if speaks:
+        if is_rank_zero:
             warn(
                 f"training goes on with the checkpoint's seed {saved.given}, not with {given}; "
                 "SEEDBANK_BRANCH=1 would take the new one"

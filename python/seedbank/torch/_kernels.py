@@ -1,4 +1,4 @@
-"""Asking torch for kernels that repeat themselves, in the cheapest way that is strict."""
+"""Asking torch for deterministic kernels, in the cheapest way that is strict."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ import torch._inductor.config as inductor
 
 from seedbank._base.exactness import Exactness
 
-_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "FLASH_ATTENTION_DETERMINISTIC": "1"}
+_FLASH_ATTENTION = "FLASH_ATTENTION_DETERMINISTIC"
 _OPERATION = re.compile(r"(.*?) does not have a deterministic implementation")
 
 
 @contextlib.contextmanager
-def repeating(exactness: Exactness) -> Iterator[None]:
-    """Around a pass or an update. Evaluation and logging are free to use any kernel."""
+def deterministic(exactness: Exactness) -> Iterator[None]:
+    """Makes a pass or an update use deterministic kernels. Evaluation and logging may use any.
+
+    `CUBLAS_WORKSPACE_CONFIG` must stay as it is, since torch sizes its workspace by that only once.
+    From torch 2.10 on, deterministic algorithms do not need it.
+    """
     if not exactness.is_required:
         yield
         return
@@ -40,21 +44,21 @@ def repeating(exactness: Exactness) -> Iterator[None]:
         stack.callback(torch.use_deterministic_algorithms, before, warn_only=only_warned)
         # With a mere warning, attention keeps its unordered backward pass.
         torch.use_deterministic_algorithms(True)
-        for variable in _VARIABLES.keys() - os.environ.keys():
-            os.environ[variable] = _VARIABLES[variable]
-            stack.callback(os.environ.pop, variable, None)
+        if _FLASH_ATTENTION not in os.environ:
+            os.environ[_FLASH_ATTENTION] = "1"
+            stack.callback(os.environ.pop, _FLASH_ATTENTION, None)
         yield
 
 
 @contextlib.contextmanager
 def naming_refusals(exactness: Exactness) -> Iterator[None]:
-    """torch's own error advises a switch that the user has never set."""
+    """Replaces torch's error for a nondeterministic operation, which advises a switch of ours."""
     try:
         yield
     except RuntimeError as error:
         if exactness.is_required and (operation := _OPERATION.search(str(error))):
             exactness.breach(
-                f"{operation[1]} has no form that repeats itself on this device, so two runs would "
+                f"{operation[1]} is nondeterministic on this device, so two runs would "
                 "differ; use another operation, or run that one on the CPU"
             )
         raise
@@ -62,7 +66,7 @@ def naming_refusals(exactness: Exactness) -> Iterator[None]:
 
 @contextlib.contextmanager
 def naming_refusals_in(model: Any, exactness: Exactness) -> Iterator[None]:
-    """For the body of a `for` loop, whose errors do not reach the generator."""
+    """Does the same for the body of a `for` loop, whose errors do not reach its generator."""
 
     def guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
@@ -84,6 +88,7 @@ def naming_refusals_in(model: Any, exactness: Exactness) -> Iterator[None]:
 
 
 def describe() -> dict[str, object]:
+    """Returns the settings that decide which kernels run."""
     return {
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "cudnn.benchmark": torch.backends.cudnn.benchmark,

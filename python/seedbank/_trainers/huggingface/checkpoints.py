@@ -67,15 +67,15 @@ def finish(folder: Path, saved: dict[str, Any] | None, write_state: Callable[[st
     shutil.rmtree(folder.with_suffix(_ASIDE), ignore_errors=True)
 
 
-def last_whole(output: Path, *, speaks: bool) -> str | bool:
+def last_whole(output: Path, *, is_rank_zero: bool) -> str | bool:
     """Of the job that last trained there. False means that it has none."""
     found, superseded = by_step(output), _superseded(output)
     for step in sorted(found.keys() - superseded, reverse=True):
         if _is_whole(found[step]):
             return str(found[step])
-    if speaks and found.keys() - superseded:
+    if is_rank_zero and found.keys() - superseded:
         warn(f"no checkpoint in {output} was saved whole, so training starts from the beginning")
-    elif speaks:
+    elif is_rank_zero:
         others = ", since those there are an earlier job's" if found else ""
         tell(f"{output} has no checkpoint to resume{others}. Training starts from the beginning")
     return False

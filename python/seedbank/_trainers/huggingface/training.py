@@ -210,9 +210,9 @@ class Training:
             control = call_callbacks()
             job.watch.weights()
             self._signal_saves.after_step(control)
-            if job.rehearsal:
-                control.should_save = job.rehearsal.saves_after(state.global_step, state.max_steps)
-                job.rehearsal.stop_if_over(state.global_step)
+            if job.dry_run:
+                control.should_save = job.dry_run.saves_after(state.global_step, state.max_steps)
+                job.dry_run.stop_if_over(state.global_step)
         elif event == "on_save" and self._saved_step != state.global_step:
             raise bypassed("a checkpoint was saved")
         elif event != "on_substep_end" or steps.ends_a_batch or not job.plan:
@@ -276,11 +276,11 @@ class Training:
         """`on_save` would come too late: the checkpoint already counts as whole."""
         trainer, job = self._trainer, self._job
         step = self._saved_step = trainer.state.global_step
-        if job and job.rehearsal:
-            if not job.rehearsal.saves_after(step, trainer.state.max_steps):
+        if job and job.dry_run:
+            if not job.dry_run.saves_after(step, trainer.state.max_steps):
                 return None
             if job.member == 0:
-                job.rehearsal.report(checkpoint=str(self._output / f"checkpoint-{step}"))
+                job.dry_run.report(checkpoint=str(self._output / f"checkpoint-{step}"))
         with self._with_users_accumulation():
             if not job:
                 return stock(model, trial)

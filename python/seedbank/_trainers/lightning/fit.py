@@ -26,7 +26,7 @@ from seedbank._trainers.lightning.checkpoints import (
 )
 from seedbank._trainers.lightning.fetcher import Fetcher
 from seedbank._trainers.lightning.folder import Folder
-from seedbank._trainers.lightning.rehearsing import Rehearsing
+from seedbank._trainers.lightning.dry_run import DryFit
 from seedbank._trainers.lightning.requeue import Requeue
 from seedbank._trainers.lightning.settings import settings_of
 from seedbank._trainers.lightning.stand_in import StandIn
@@ -35,7 +35,7 @@ from seedbank._trainers.optimizers import keeping_dtypes
 from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.plan import Plan
-from seedbank._trainers.rehearsal import Rehearsal, rehearsed
+from seedbank._trainers.dry_run import DryRun, ending_early
 from seedbank._trainers.resume import Resume
 from seedbank._trainers.saved import Saved
 from seedbank.torch._shards import fsdp_modules
@@ -61,7 +61,7 @@ class Fit:
         """The path of the one to resume, and the options for loading it."""
         self._saved: dict[str, Any] = {}
         self._is_restored = self._has_started = False
-        self._rehearsing: Rehearsing | None = None
+        self._dry_fit: DryFit | None = None
         self._hooks = contextlib.ExitStack()
         self._unfinished = Unfinished(pl, trainer)
         self.requeue = Requeue(trainer)
@@ -84,11 +84,11 @@ class Fit:
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        trainer, loop, rehearsal = self._trainer, self._loop, Rehearsal.current()
-        self._rehearsing = Rehearsing(self._pl, trainer, rehearsal) if rehearsal else None
+        trainer, loop, dry_run = self._trainer, self._loop, DryRun.current()
+        self._dry_fit = DryFit(self._pl, trainer, dry_run) if dry_run else None
         self._place_callback()
         with (
-            rehearsed(rehearsal),
+            ending_early(dry_run),
             self.requeue.deferred(),
             self._unfinished.hooked(),
             wrapped(
@@ -113,7 +113,7 @@ class Fit:
             wrapped(trainer, _run=self._run, save_checkpoint=self._save_checkpoint),
             wrapped(trainer.strategy, save_checkpoint=self._callback.check_saved),
             wrapped(trainer.precision_plugin, clip_grad_by_norm=self._clip_by_norm),
-            self._rehearsing.hooked() if self._rehearsing else contextlib.nullcontext(),
+            self._dry_fit.hooked() if self._dry_fit else contextlib.nullcontext(),
             self._hooks,
         ):
             try:
@@ -133,8 +133,8 @@ class Fit:
     def after_batch(self) -> None:
         if not self._loop._should_accumulate():
             self.requeue.after_step()
-            if self._rehearsing:
-                self._rehearsing.after_step(self.batches.steps_done)
+            if self._dry_fit:
+                self._dry_fit.after_step(self.batches.steps_done)
 
     def _select(self, stock: Callable[..., Any], stage: Any, asked: Any, **more: Any) -> Any:
         found = stock(stage, asked, **more)
@@ -258,7 +258,7 @@ class Fit:
             why_not_summed=limits.why_not_summed(self._pl, trainer),
         )
         self.job.start(trained)
-        if trainer.is_global_zero and not (self._checkpoint or self._rehearsing or trained.step):
+        if trainer.is_global_zero and not (self._checkpoint or self._dry_fit or trained.step):
             supersede_last(trainer)
         elif trainer.is_global_zero:
             reinstate(trainer, self.job.history)

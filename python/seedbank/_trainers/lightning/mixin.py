@@ -9,7 +9,7 @@ from seedbank._run import Run
 from seedbank._trainers.lightning.callback import Hooks
 from seedbank._trainers.lightning.fit import Fit, given_seed
 from seedbank._trainers.options import Options
-from seedbank._trainers.rehearsal import Rehearsal
+from seedbank._trainers.dry_run import DryRun
 from seedbank.errors import InexactError
 
 _rounds: weakref.WeakKeyDictionary[Any, dict[int | None, int]] = weakref.WeakKeyDictionary()
@@ -61,7 +61,7 @@ class Mixin:
             # The Tuner takes its steps back, and those of spawned processes are not counted here.
             if self.global_step or not self._seedbank_fitted_here:
                 rounds[seed] = self._seedbank_round + 1
-        if Rehearsal.current():
+        if DryRun.current():
             raise SystemExit
 
     def _fit_impl(self, *arguments: Any, **keywords: Any) -> None:

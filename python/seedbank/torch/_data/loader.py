@@ -112,4 +112,4 @@ class Loader:
             )
 
     def _depart(self, problem: str) -> None:
-        self._reader.exactness.breach_on_resume(problem, speaks=self._reader.layout.member == 0)
+        self._reader.exactness.breach_on_resume(problem, is_rank_zero=self._reader.layout.member == 0)

@@ -83,7 +83,7 @@ class Reader:
         """What is left of the epoch. Those steps that are `recorded` come with their contents."""
         epoch = Epoch(self.seed.value, start.epoch, recorded.counted_from(start.epoch_began_at))
         if not self._has_probed and (problem := self.source.why_order_may_change(epoch)):
-            self.exactness.breach(problem, speaks=self.layout.member == 0)
+            self.exactness.breach(problem, is_rank_zero=self.layout.member == 0)
         request = Request(
             epoch=epoch,
             layout=self.layout,
@@ -166,10 +166,10 @@ class Reader:
                 "weights will depend on the number of ranks; build the same dataset on each, with "
                 "the same seed"
             )
-        self.exactness.breach(problem, speaks=self.layout.member == 0)
+        self.exactness.breach(problem, is_rank_zero=self.layout.member == 0)
 
     def _refuse_other_samples(self, problem: str) -> None:
-        self.exactness.breach_on_resume(problem, speaks=self.layout.member == 0)
+        self.exactness.breach_on_resume(problem, is_rank_zero=self.layout.member == 0)
 
 
 def _other_samples(step: int) -> str:

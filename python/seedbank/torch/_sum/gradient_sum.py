@@ -51,7 +51,7 @@ class GradientSum:
             scope = step.scope(current.slot, audit=not current.is_spare)
             with (
                 self._sum.computing(step, current),
-                _kernels.repeating(step.exactness),
+                _kernels.deterministic(step.exactness),
                 _kernels.naming_refusals_in(self._model, step.exactness),
                 scope,
             ):
@@ -75,7 +75,7 @@ class GradientSum:
     def _check(self, step: Step) -> None:
         layout = self._sum.layout
         if not self._has_looked and (caveat := sync_batch_norm_caveat(self._model)):
-            step.exactness.breach(caveat, speaks=layout.member == 0)
+            step.exactness.breach(caveat, is_rank_zero=layout.member == 0)
         self._has_looked = True
         if list(step.batches) != list(layout.share(step.slots)):
             raise InvalidArgumentError(

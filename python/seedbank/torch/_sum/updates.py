@@ -48,7 +48,7 @@ class Updates:
     def enter(self) -> None:
         self._depth += 1
         if self._step:
-            self._scope.enter_context(_kernels.repeating(self._step.exactness))
+            self._scope.enter_context(_kernels.deterministic(self._step.exactness))
         # A scope that the user has opened keys the draws already.
         if self._step and not swaps.is_any_open():
             self._scope.enter_context(self._step.scope_of_next_update())

@@ -187,7 +187,7 @@ class Attempt:
             self._exactness.breach_on_resume(
                 f"{problem}, although no recorded setting has changed. So the checkpoint lacks "
                 "something that training depends on, or the data or the code are not the same",
-                speaks=self._member == 0,
+                is_rank_zero=self._member == 0,
             )
         elif self._member == 0:
             listed = "; ".join(causes[:5]) + "; and more" * (len(causes) > 5)

@@ -1,4 +1,4 @@
-"""Keeping a rehearsal away from the job's own folder and loggers."""
+"""Keeping a dry run away from the job's own folder and loggers."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from typing import Any
 
 from seedbank._trainers.huggingface import checkpoints
 from seedbank._trainers.huggingface.library import transformers
-from seedbank._trainers.rehearsal import Rehearsal
+from seedbank._trainers.dry_run import DryRun
 
 
 def redirect(candidates: Iterable[Any]) -> None:
     """Before the stock constructor, which makes the folder, the loggers and the Hub's repository."""
-    if rehearsal := Rehearsal.current():
+    if dry_run := DryRun.current():
         for args in candidates:
             if isinstance(args, transformers.TrainingArguments):
-                args.output_dir, args.report_to, args.push_to_hub = rehearsal.folder, [], False
+                args.output_dir, args.report_to, args.push_to_hub = dry_run.folder, [], False
 
 
-def prepare(trainer: Any, rehearsal: Rehearsal) -> str | None:
+def prepare(trainer: Any, dry_run: DryRun) -> str | None:
     """Returns the checkpoint to resume."""
     redirect([trainer.args])
     for callback in list(trainer.callback_handler.callbacks):
@@ -27,12 +27,12 @@ def prepare(trainer: Any, rehearsal: Rehearsal) -> str | None:
             it.__module__.startswith("transformers.integrations") for it in type(callback).__mro__
         ):
             trainer.remove_callback(callback)
-    if not rehearsal.replayed:
-        return rehearsal.checkpoint
-    found = checkpoints.whole_ones(Path(rehearsal.replayed)).items()
+    if not dry_run.replayed:
+        return dry_run.checkpoint
+    found = checkpoints.whole_ones(Path(dry_run.replayed)).items()
     usable = {
         step: it
         for step, (it, history) in found
-        if rehearsal.may_resume(step, history) and checkpoints.read(it)
+        if dry_run.may_resume(step, history) and checkpoints.read(it)
     }
     return str(usable[max(usable)]) if usable else None

@@ -1,4 +1,4 @@
-"""Keeping a rehearsal away from the job's own folder, checkpoints and loggers."""
+"""Keeping a dry run away from the job's own folder, checkpoints and loggers."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from typing import Any
 
 from seedbank._trainers.lightning.checkpoints import KEY, peek
 from seedbank._trainers.overriding import overridden, wrapped
-from seedbank._trainers.rehearsal import Rehearsal
+from seedbank._trainers.dry_run import DryRun
 from seedbank._trainers.saved import history_named_in
 
 
-class Rehearsing:
-    def __init__(self, pl: Any, trainer: Any, rehearsal: Rehearsal) -> None:
+class DryFit:
+    def __init__(self, pl: Any, trainer: Any, dry_run: DryRun) -> None:
         self._pl = pl
         self._trainer = trainer
-        self._rehearsal = rehearsal
+        self._dry_run = dry_run
         self._is_saving = False
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        trainer, folder = self._trainer, self._rehearsal.folder
+        trainer, folder = self._trainer, self._dry_run.folder
         # A module may call its logger, so it gets one that takes any call.
         silent = importlib.import_module(f"{self._pl.__name__}.loggers.logger").DummyLogger
         logger = type("Silent", (silent,), {"save_dir": folder, "log_dir": folder})()
@@ -39,14 +39,14 @@ class Rehearsing:
             yield
 
     def after_step(self, step: int) -> None:
-        trainer, rehearsal = self._trainer, self._rehearsal
+        trainer, dry_run = self._trainer, self._dry_run
         most = trainer.estimated_stepping_batches
-        if rehearsal.saves_after(step, most if most > 0 else math.inf):
+        if dry_run.saves_after(step, most if most > 0 else math.inf):
             with overridden(self, _is_saving=True):
-                trainer.save_checkpoint(file := str(Path(rehearsal.folder, "middle.ckpt")))
+                trainer.save_checkpoint(file := str(Path(dry_run.folder, "middle.ckpt")))
             if trainer.is_global_zero:
-                rehearsal.report(checkpoint=file)
-        rehearsal.stop_if_over(step)
+                dry_run.report(checkpoint=file)
+        dry_run.stop_if_over(step)
 
     def _save_checkpoint(
         self, stock: Callable[..., None], *arguments: Any, **keywords: Any
@@ -62,11 +62,11 @@ class Rehearsing:
         ]
 
     def _select(self, stock: Callable[..., Any], *_: Any, **__: Any) -> str | None:
-        trainer, rehearsal = self._trainer, self._rehearsal
-        if not rehearsal.replayed:
-            return rehearsal.checkpoint
+        trainer, dry_run = self._trainer, self._dry_run
+        if not dry_run.replayed:
+            return dry_run.checkpoint
         named = (getattr(it, "dirpath", None) for it in trainer.checkpoint_callbacks)
-        files = {*Path(rehearsal.replayed).rglob("*.ckpt")}
+        files = {*Path(dry_run.replayed).rglob("*.ckpt")}
         files |= {file for it in named if it for file in Path(it).glob("*.ckpt")}
         usable = {}
         for file in sorted(files):
@@ -74,6 +74,6 @@ class Rehearsing:
             with contextlib.suppress(Exception):
                 found = peek(trainer, file)
                 step, ours = found["global_step"], found[KEY]
-                if rehearsal.may_resume(step, history_named_in(ours)) and not ours.get("is_torn"):
+                if dry_run.may_resume(step, history_named_in(ours)) and not ours.get("is_torn"):
                     usable[step] = str(file)
         return usable[max(usable)] if usable else None

@@ -1,5 +1,5 @@
 //! `seedbank check` and `seedbank replay`. Each runs a few steps of a job's own command in a scratch
-//! folder, and compares their records. `python/seedbank/_trainers/rehearsal.py` is the job's side.
+//! folder, and compares their records. `python/seedbank/_trainers/dry_run.py` is the job's side.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -58,7 +58,7 @@ struct Job {
 
 /// What the trainer is asked to do. Steps are counted as done.
 #[derive(Default, Serialize)]
-struct Rehearsal {
+struct DryRun {
     folder: PathBuf,
     stop_after: u64,
     save_after: Option<u64>,
@@ -75,7 +75,7 @@ struct Answer {
 
 pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> {
     let scratch = job.scratch()?;
-    let unbroken = Rehearsal {
+    let unbroken = DryRun {
         folder: scratch.path().join("unbroken"),
         stop_after: steps,
         save_after: Some(steps / 2),
@@ -89,7 +89,7 @@ pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> 
         Answer { checkpoint, .. } => checkpoint,
     };
     let folder = scratch.path().join("resumed");
-    let resumed = Rehearsal { folder, stop_after: steps, checkpoint, ..Default::default() };
+    let resumed = DryRun { folder, stop_after: steps, checkpoint, ..Default::default() };
     let command = then.map_or_else(|| job.command(), in_a_shell);
     if let Some(refusal) = resumed.run(command).await?.refusal {
         return Ok(refused(refusal));
@@ -112,7 +112,7 @@ pub async fn replay(args: ReplayArgs, remote: &Remote) -> Result<Report> {
     });
     let history = Some(format!("{:016x}", history.await?));
     let scratch = job.scratch()?;
-    let rehearsal = Rehearsal {
+    let dry_run = DryRun {
         folder: scratch.path().to_owned(),
         stop_after: step.saturating_add(1),
         replayed: Some(absolute(Path::new(folder))?),
@@ -121,10 +121,10 @@ pub async fn replay(args: ReplayArgs, remote: &Remote) -> Result<Report> {
     };
     let mut command = job.command();
     command.env("SEEDBANK_TRACE", step.to_string());
-    if let Some(refusal) = rehearsal.run(command).await?.refusal {
+    if let Some(refusal) = dry_run.run(command).await?.refusal {
         return Ok(refused(refusal));
     }
-    let replayed = rehearsal.records()?;
+    let replayed = dry_run.records()?;
     let repeated = Some(first_step(&replayed).await?)..=Some(i128::from(*step));
     let mut comparison = patiently(&names, || async {
         compare([&recorded().await?, &replayed], repeated.clone(), COUNTED_RECORDS).await
@@ -154,11 +154,11 @@ impl Job {
     }
 }
 
-impl Rehearsal {
+impl DryRun {
     async fn run(&self, mut command: Command) -> Result<Answer> {
         let asked = serde_json::to_string(self)
             .map_err(|cause| error!(InvalidArgument, "cannot name the folder: {cause}"))?;
-        command.env("SEEDBANK_REHEARSAL", asked).stdout(io::stderr());
+        command.env("SEEDBANK_DRY_RUN", asked).stdout(io::stderr());
         // The job's run on a shared server is left alone too.
         for name in ["SEEDBANK_ENDPOINT", "SEEDBANK_RUN", "SEEDBANK_BRANCH"] {
             command.env_remove(name);
@@ -206,7 +206,7 @@ impl Rehearsal {
     }
 
     fn answer(&self) -> PathBuf {
-        self.folder.join("rehearsal.json")
+        self.folder.join("answer.json")
     }
 
     fn records(&self) -> Result<Side> {
