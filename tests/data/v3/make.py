@@ -34,7 +34,7 @@ with tempfile.TemporaryDirectory() as name:
         "lightning": agreed(1, lambda: stored_jobs.fit(folder / "lightning")),
         "checkpoint": on_ranks(2, use_a_label_twice)[0][0],
     }
-    expected["draw"] = agreed(
+    [expected["draw"]], _ = on_ranks(
         1, lambda: stored_jobs.draw_after_a_resize(scratch / "second", expected["checkpoint"])
     )
     save_loader("stream", stored_jobs.Stream())
