@@ -122,22 +122,22 @@ class Source:
             with self.scope("epoch", epoch, 0):
                 dataset.set_epoch(epoch.number)
 
-    def scope(self, part: str, epoch: Epoch, *place: int, reseed: Any = None) -> Scope:
+    def scope(self, stage: str, epoch: Epoch, *place: int, reseed: Any = None) -> Scope:
         private = [libraries.reseedable(it) for it in (self.reseed if reseed is None else reseed)]
-        path: list[str | int] = [f"{self.name}/{part}", epoch.number, *place]
+        path: list[str | int] = [f"{self.name}/{stage}", epoch.number, *place]
         return Scope(SimpleNamespace(value=epoch.seed), path, start_cuda=False, private=private)
 
-    def deriving(self, part: str, epoch: Epoch, *place: int) -> Derive:
-        path = _native.Path([f"{self.name}/{part}", epoch.number, *place])
+    def deriving(self, stage: str, epoch: Epoch, *place: int) -> Derive:
+        path = _native.Path([f"{self.name}/{stage}", epoch.number, *place])
         return functools.partial(path.derive, epoch.seed)
 
     @contextlib.contextmanager
-    def keyed(self, held: HeldGenerators, part: str, epoch: Epoch, *place: int) -> Iterator[None]:
+    def keyed(self, held: HeldGenerators, stage: str, epoch: Epoch, *place: int) -> Iterator[None]:
         """The scope is innermost, so that `reseed` has the last word."""
         with (
             held.watching(),
-            held.keyed(self.deriving(part, epoch, *place)),
-            self.scope(part, epoch, *place),
+            held.keyed(self.deriving(stage, epoch, *place)),
+            self.scope(stage, epoch, *place),
         ):
             yield
 

@@ -1,4 +1,4 @@
-"""An iterable dataset, which every rank reads whole or each slot reads a part of."""
+"""An iterable dataset, which every rank reads whole or each slot reads a shard of."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data import hugging_face
 from seedbank.torch._data.bookmarks import first_state_of, load_states, merged
 from seedbank.torch._data.layout import Layout
-from seedbank.torch._data.parts import Batch, Mark, Part
+from seedbank.torch._data.shards import Batch, Mark, Shard
 from seedbank.torch._data.sources import Epoch, Loaded, Piece, Request, Source, Taken
 
 Splitter = Callable[[Any, int, int], Any]
-"""Takes the dataset, a part's number and the number of parts."""
+"""Takes the dataset, a shard's number and the number of shards."""
 
 
 @dataclasses.dataclass
@@ -55,7 +55,7 @@ class Streamed(Source):
     def _bookmark(
         self, epoch: Epoch, kind: str, marks: Mapping[int, Mark], top: Any, **place: Any
     ) -> dict[str, Any]:
-        places = {part: tuple(it[:-1]) for part, it in marks.items()}
+        places = {shard: tuple(it[:-1]) for shard, it in marks.items()}
         states = {
             "top": top,
             "now": self._state(),
@@ -63,21 +63,21 @@ class Streamed(Source):
         }
         return {"epoch": epoch.number, "kind": kind, "marks": places, "states": states} | place
 
-    def _part(self, epoch: Epoch, dataset: Any, number: int | None) -> Part:
+    def _shard(self, epoch: Epoch, dataset: Any, number: int | None) -> Shard:
         def collated(batch: Batch) -> str | None:
             loaded = self._collate(epoch, False, number, copy.deepcopy(batch))
             return fingerprint_of_object(loaded.batch)
 
         own = [] if dataset is self.dataset else [EpochCounters(dataset)]
-        return Part(self, epoch, dataset, number, [self._counters, *own], collated)
+        return Shard(self, epoch, dataset, number, [self._counters, *own], collated)
 
     def _seed_shuffles(self, epoch: Epoch) -> None:
         hugging_face.seed_shuffles(self.dataset, self.deriving("stream", epoch._replace(number=0)))
 
-    def _collate(self, epoch: Epoch, is_recorded: bool, part: int | None, batch: Batch) -> Loaded:
+    def _collate(self, epoch: Epoch, is_recorded: bool, shard: int | None, batch: Batch) -> Loaded:
         first = batch.number * (self.batch_size or 1)
         positions = range(first, first + len(batch.samples))
-        indices = positions if part is None else [(part, it) for it in positions]
+        indices = positions if shard is None else [(shard, it) for it in positions]
 
         def collate() -> Loaded:
             # A collator may change its samples, and a repeated slot is collated again.
@@ -85,7 +85,7 @@ class Streamed(Source):
             return self.collated(is_recorded, indices, samples)
 
         return self.load_keyed(
-            self._held, epoch, [first] if part is None else [first, part], collate
+            self._held, epoch, [first] if shard is None else [first, shard], collate
         )
 
 
@@ -120,12 +120,12 @@ class Whole(Streamed):
 
     def _read(self, *task: Any) -> Iterator[Piece]:
         epoch, layout, start, mark, top, probes = task
-        part, first = self._part(epoch, self.dataset, None), start * layout.slots
+        shard, first = self._shard(epoch, self.dataset, None), start * layout.slots
         if top is not None:
-            part.go_on_from(top, self._unread, is_first=epoch.number == 0)
-        probe = [_opening_of(part) for _ in range(2 * probes)]
+            shard.go_on_from(top, self._unread, is_first=epoch.number == 0)
+        probe = [_opening_of(shard) for _ in range(2 * probes)]
         left = None if layout.limit is None else max(layout.limit - first, 0)
-        batches, has_ended = itertools.islice(part.read(first, mark, layout.slots), left), False
+        batches, has_ended = itertools.islice(shard.read(first, mark, layout.slots), left), False
         for number in itertools.count(start):
             step = list(itertools.islice(batches, layout.slots))
             own = [step[it] for it in layout.to_load(len(step))] if step else []
@@ -133,23 +133,23 @@ class Whole(Streamed):
             is_last = len(step) < layout.slots or (number + 1) * layout.slots == layout.limit
             end = self._state() if is_last and not has_ended else None
             yield Piece(
-                (len(step), loaded, step and step[0].mark, part.has_other_samples, end), probe
+                (len(step), loaded, step and step[0].mark, shard.has_other_samples, end), probe
             )
             probe, has_ended = [], has_ended or is_last
 
 
 class _Read(NamedTuple):
-    """A batch of one part. They are trained in this order."""
+    """A batch of one shard. They are trained in this order."""
 
     number: int
-    part: int
+    shard: int
     mark: Mark | None
     loaded: Loaded | None
 
 
 @dataclasses.dataclass
 class Split(Streamed):
-    """Each slot has a part. Once one has ended the others take its turns, so steps stay full."""
+    """Each slot has a shard. Once one has ended the others take its turns, so steps stay full."""
 
     split: Splitter
 
@@ -157,7 +157,7 @@ class Split(Streamed):
         return None
 
     def most_workers(self, layout: Layout) -> int:
-        return max(len(_own_parts(layout)), 1)
+        return max(len(_own_shards(layout)), 1)
 
     def steps(self, request: Request) -> Iterator[Taken]:
         epoch, layout = request.epoch, request.layout
@@ -176,8 +176,8 @@ class Split(Streamed):
                 waiting += read if is_as_dealt else _shared(layout, read)
             if not (step := [waiting.popleft() for _ in range(min(size, len(waiting)))]):
                 return
-            marks = marks | {it.part: it.mark for it in step if it.mark}
-            counts = counts | {it.part: it.number + 1 for it in step}
+            marks = marks | {it.shard: it.mark for it in step if it.mark}
+            counts = counts | {it.shard: it.number + 1 for it in step}
             if number >= request.start:
                 place = {"step": number + 1, "counts": counts}
                 bookmark = functools.partial(self._bookmark, epoch, kind, marks, None, **place)
@@ -186,9 +186,9 @@ class Split(Streamed):
     def _rounds(
         self, request: Request, marks: Mapping[int, Mark], counts: Mapping[int, int]
     ) -> Iterator[list[_Read]]:
-        """A batch of each part that has not ended. Only this rank's own come with their samples."""
+        """A batch of each shard that has not ended. Only this rank's own come with their samples."""
         layout, workers = request.layout, max(request.workers, 1)
-        starts = [(it, counts.get(it, 0), marks.get(it)) for it in _own_parts(layout)]
+        starts = [(it, counts.get(it, 0), marks.get(it)) for it in _own_shards(layout)]
         first = [
             (request.epoch, layout, starts[it::workers], request.probes and it == 0)
             for it in range(workers)
@@ -196,23 +196,23 @@ class Split(Streamed):
         pieces = request.load(itertools.chain(first, itertools.repeat(None)))
         for is_first in itertools.chain([True], itertools.repeat(False)):
             found = list(itertools.islice(pieces, workers))
-            own = {it.part: it for read, _ in found for it in read}
+            own = {it.shard: it for read, _ in found for it in read}
             told = [it._replace(loaded=None) for it in own.values()], any(it for _, it in found)
             everyone = layout.gather(told)
             if is_first and any(has_other_samples for _, has_other_samples in everyone):
                 request.on_other_samples()
-            read = [own.get(it.part, it) for theirs, _ in everyone for it in theirs]
+            read = [own.get(it.shard, it) for theirs, _ in everyone for it in theirs]
             yield sorted(read, key=lambda it: it[:2])
 
     def _read(self, *task: Any) -> Iterator[Piece]:
         epoch, layout, starts, probes = task
-        parts = {number: self._split(epoch, number, layout) for number, *_ in starts}
+        shards = {number: self._split(epoch, number, layout) for number, *_ in starts}
         probe = []
         if probes:
-            # Every rank reads the first part's first batch, and one of them does so twice.
-            probe = [_opening_of(part := parts.get(0) or self._split(epoch, 0, layout))]
-            probe += [_opening_of(part)] if layout.member == 0 else probe
-        reading = {it: parts[it].read(start, mark, 1) for it, start, mark in starts}
+            # Every rank reads the first shard's first batch, and one of them does so twice.
+            probe = [_opening_of(shard := shards.get(0) or self._split(epoch, 0, layout))]
+            probe += [_opening_of(shard)] if layout.member == 0 else probe
+        reading = {it: shards[it].read(start, mark, 1) for it, start, mark in starts}
         # Which step a batch will be in is not known yet.
         is_recorded = bool(epoch.recorded.every or epoch.recorded.traced)
         while True:
@@ -222,10 +222,10 @@ class Split(Streamed):
                 for number, it in found
                 if it
             ]
-            yield Piece((read, any(it.has_other_samples for it in parts.values())), probe)
+            yield Piece((read, any(it.has_other_samples for it in shards.values())), probe)
             probe = []
 
-    def _split(self, epoch: Epoch, number: int, layout: Layout) -> Part:
+    def _split(self, epoch: Epoch, number: int, layout: Layout) -> Shard:
         with self.scope("split", epoch._replace(number=0)):
             dataset = self.split(self.dataset, number, layout.slots)
         is_own = dataset is not self.dataset or layout.slots == 1
@@ -234,24 +234,24 @@ class Split(Streamed):
                 "split must return a new object for each part, whose __iter__ starts again, "
                 f"and not {dataset!r:.80}"
             )
-        return self._part(epoch, dataset, number)
+        return self._shard(epoch, dataset, number)
 
 
-def _opening_of(part: Part) -> str | None:
-    batch = next(part.read(0, None, 2), None)
+def _opening_of(shard: Shard) -> str | None:
+    batch = next(shard.read(0, None, 2), None)
     return batch.mark.opening[1] if batch and batch.mark else ""
 
 
-def _own_parts(layout: Layout) -> range:
-    """Members that cannot tell each other that a part has ended must each read them all."""
+def _own_shards(layout: Layout) -> range:
+    """Members that cannot tell each other that a shard has ended must each read them all."""
     return layout.share(layout.slots) if layout.is_group else range(layout.slots)
 
 
 def _shared(layout: Layout, read: list[_Read]) -> list[_Read]:
     """With the samples of all ranks, for batches that may be trained on another."""
-    own = {it.part: it for it in read if it.loaded}
-    everyone = {part: it for theirs in layout.gather(own) for part, it in theirs.items()}
-    return [everyone[it.part] for it in read]
+    own = {it.shard: it for it in read if it.loaded}
+    everyone = {shard: it for theirs in layout.gather(own) for shard, it in theirs.items()}
+    return [everyone[it.shard] for it in read]
 
 
 def _own_of(layout: Layout, step: list[_Read]) -> list[Loaded]:
@@ -268,4 +268,4 @@ def _marks_in(request: Request, kind: str) -> tuple[dict[str, Any], dict[int, Ma
     if not is_of_epoch or found["step"] > request.start:
         return {}, {}
     states, marks = found["states"] or {}, found["marks"].items()
-    return found, {part: Mark._make([*it, states.get(str(part))]) for part, it in marks}
+    return found, {shard: Mark._make([*it, states.get(str(shard))]) for shard, it in marks}

@@ -1,4 +1,4 @@
-"""Reading one stream, or one part of a split one, from any batch on."""
+"""Reading one stream, or one shard of a split one, from any batch on."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from seedbank.torch._records.checksum import Checksum
 
 _CHEAP_SECONDS = 0.002
 _PAUSE = 20
-"""After a state that took longer to copy, a part reads this many times as long without a mark."""
+"""After a state that took longer to copy, a shard reads this many times as long without a mark."""
 
 
 class Mark(NamedTuple):
-    """A place from which a part can be read again, and what must come out there."""
+    """A place from which a shard can be read again, and what must come out there."""
 
     batch: int
     samples: int
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     mark: Mark | None
 
 
-class Part:
+class Shard:
     """In one epoch."""
 
     def __init__(
@@ -87,7 +87,7 @@ class Part:
         return self._with_later_marks(batches)
 
     def _with_later_marks(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Only the next batch shows that a shard has ended."""
+        """Only the next batch shows that one of its files has ended."""
         current = next(batches, None)
         while current:
             mark = (following := next(batches, None)) and following.mark
@@ -197,7 +197,7 @@ class Part:
                 self._rewind(None)
                 with self._keyed(0):
                     self._open(None)
-        # The whole dataset's come last, since a part that is made late finds them moved on.
+        # The whole dataset's come last, since a shard that is made late finds them moved on.
         for counters in reversed(self._counters):
             counters.set(epoch.number)
         # Before the dataset's own code, which may seed them too.
@@ -218,7 +218,7 @@ class Part:
                 with self._held.watching(), source.scope("stream", epoch, position):
                     yield
             else:
-                # The parts draw alike at their start, where each may shuffle one list of shards.
+                # The shards draw alike at their start, where each may shuffle one list of files.
                 place = (position, number) if position else (position,)
                 with source.keyed(self._held, "stream", epoch, *place):
                     yield
