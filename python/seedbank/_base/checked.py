@@ -7,7 +7,10 @@ from seedbank.errors import InvalidArgumentError
 
 
 def integer(name: str, value: SupportsIndex, least: int = 0, bits: int = 64) -> int:
-    """An integer from `least` up to 2^bits - 1."""
+    """Returns `value` as an int, or raises `InvalidArgumentError` if it is out of range.
+
+    The range is from `least` up to 2^bits - 1.
+    """
     number = operator.index(value)
     if not least <= number < 2**bits:
         raise InvalidArgumentError(f"the {name} must be from {least} to 2^{bits} - 1, not {number}")
@@ -15,18 +18,18 @@ def integer(name: str, value: SupportsIndex, least: int = 0, bits: int = 64) -> 
 
 
 def seed(value: SupportsIndex) -> int:
-    """As in torch, a negative seed counts back from 2^64."""
+    """Returns a 64-bit seed. As in torch, a negative seed counts back from 2^64."""
     return integer("seed", value, least=-(2**63)) % 2**64
 
 
 def bounds(low: SupportsIndex, high: SupportsIndex | None) -> tuple[int, int]:
-    """As in Paddle, one bound alone is the high one."""
+    """Returns the low and the high bound. As in Paddle, a bound given alone is the high one."""
     low, high = (0, low) if high is None else (low, high)
     return integer("low end", low, least=-(2**63)), integer("high end", high, least=-(2**63))
 
 
 def shape(value: Any) -> list[int]:
-    """From an integer, a list of integers, a list of scalar tensors or one shape tensor."""
+    """Reads a shape from an integer, a list of integers or scalar tensors, or one shape tensor."""
     if value is None:
         raise InvalidArgumentError("the shape is missing; a scalar's is ()")
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -34,7 +37,7 @@ def shape(value: Any) -> list[int]:
 
 
 def dtype(value: Any) -> str:
-    """The name of a NumPy, torch or Paddle dtype."""
+    """Returns the name of a NumPy, torch or Paddle dtype."""
     return str(getattr(value, "__name__", value)).rpartition(".")[2].lower()
 
 

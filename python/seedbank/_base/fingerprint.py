@@ -1,4 +1,4 @@
-"""Short texts that are equal only for equal values."""
+"""Fingerprints, which are short texts that are equal only for equal values."""
 
 import hashlib
 import io
@@ -14,7 +14,10 @@ _LONGEST_LITERAL = 64
 
 
 def fingerprint(value: Any) -> str:
-    """The dtypes stand apart, so that a diff can compare this with a record that has none."""
+    """Returns the fingerprint that records store for a value, or raises `TypeError`.
+
+    The dtypes are written separately, so that a diff can compare it with a record that has none.
+    """
     contents, dtypes = _contents(value), ",".join(_dtypes(value))
     if not dtypes:
         return contents
@@ -22,7 +25,7 @@ def fingerprint(value: Any) -> str:
 
 
 def _contents(value: Any) -> str:
-    """A single number stands for itself, so that a diff shows how far apart two runs are."""
+    """Describes a value. A single number is kept, so that a diff shows how far apart runs are."""
     if _is_array(value):
         if math.prod(value.shape) != 1:
             return f"{tuple(value.shape)} {_digest(_array_bytes(value))}"
@@ -55,7 +58,7 @@ def _is_array(value: Any) -> bool:
 
 
 def fingerprint_of_object(value: Any) -> str | None:
-    """For whatever a collator returns. It is None where there is no telling."""
+    """Returns a fingerprint of any object, such as a batch, or None if it cannot be pickled."""
     pickler = _ByContents(file := io.BytesIO())
     # Without its memo, a pickle does not depend on which equal objects are one object.
     pickler.fast = True
@@ -67,6 +70,8 @@ def fingerprint_of_object(value: Any) -> str | None:
 
 
 class _ByContents(pickle.Pickler):
+    """Pickles tensors and sets by their contents, so that every process gets the same bytes."""
+
     def persistent_id(self, value: Any) -> str | None:
         # A tensor's pickle holds its address, and a set's order changes from process to process.
         if isinstance(value, set | frozenset):

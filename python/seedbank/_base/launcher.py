@@ -33,7 +33,11 @@ _LOCAL_RANKS = ["LOCAL_RANK", *(local for *_, local in _MPI_PLACES), "SLURM_LOCA
 
 
 def membership(member: int | None, members: int | None) -> tuple[int, int]:
-    """Fills in what was not given."""
+    """Returns this process's member number and the number of members.
+
+    What was not given comes from the process group, or else from the launcher's variables. It
+    raises `InvalidArgumentError` if those do not say, or if there is no such member.
+    """
     found = world.membership() or _from_variables()
     if members is None:
         members = found[1] if found else _require_alone()
@@ -47,9 +51,9 @@ def membership(member: int | None, members: int | None) -> tuple[int, int]:
 
 
 def node() -> str:
-    """A label that stays the same when the job moves to other hosts.
+    """Returns a label for this node, which stays the same when the job moves to other hosts.
 
-    Processes get one label only if a device's index means the same device to each of them.
+    Processes share a label only if a device's index means the same device to each of them.
     """
     if "SEEDBANK_NODE" in os.environ:
         return os.environ["SEEDBANK_NODE"]
@@ -93,7 +97,7 @@ def _host() -> str:
 
 
 def _has_gpus_of_its_own(source: str, local_rank: int) -> bool:
-    """As with Slurm's --gpus-per-task, where every task's first GPU is cuda:0."""
+    """Returns whether each task's first GPU is its own cuda:0, as with Slurm's --gpus-per-task."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     visible = 0 if listed in ("", "-1") else listed.count(",") + 1
     if source != "SLURM_LOCALID" and _number("SLURM_LOCALID") != local_rank:

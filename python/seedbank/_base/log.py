@@ -9,7 +9,7 @@ if _log.level == logging.NOTSET:
 
 
 def tell(message: str) -> None:
-    """Through the logger `seedbank`, or to stderr in a program that has not set up logging."""
+    """Logs to the logger `seedbank`, or prints to stderr if the program has not set up logging."""
     if _log.hasHandlers():
         _log.info("%s", message)
     elif _log.isEnabledFor(logging.INFO):

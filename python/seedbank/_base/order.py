@@ -12,7 +12,7 @@ _CHUNK = 4096
 
 
 class Order(Sequence[int]):
-    """What `Streams.order` returns: each of `range(length)` once, in a random order.
+    """Holds each of `range(length)` once, in a random order. `Streams.order` returns one.
 
     Any position is read in constant time. A slice is a list, and `numpy.asarray` takes the whole.
     """

@@ -4,6 +4,9 @@ NAMES = ("torch", "paddle", "numpy", "random", "cv2", "numba", "cupy")
 
 
 def library_of(value: object) -> str:
-    """The package that the class of `value`, or the first base of it that we know, comes from."""
+    """Returns the known library that the class of `value` or its first known base comes from.
+
+    It returns an empty string if there is none.
+    """
     packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
     return next((package for package in packages if package in NAMES), "")

@@ -10,6 +10,8 @@ _NEVER_FREED: list[Any] = []
 
 
 class SharedNumbers:
+    """Holds unsigned 64-bit numbers in memory that child processes share."""
+
     def __init__(self, values: Sequence[int]) -> None:
         self.cells: Any = multiprocessing.RawArray("Q", values)
         _NEVER_FREED.append(self.cells)
@@ -22,6 +24,8 @@ class SharedNumbers:
 
 
 class SharedNumber(SharedNumbers):
+    """Holds one shared number, such as a root seed or an epoch."""
+
     def __init__(self, value: int) -> None:
         super().__init__([value])
 

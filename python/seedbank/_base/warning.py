@@ -11,7 +11,7 @@ _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def warn(message: str) -> None:
-    """Points at the first caller outside this package."""
+    """Issues a `SeedbankWarning` that points at the first caller outside this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

@@ -8,13 +8,13 @@ T = TypeVar("T")
 
 
 def membership() -> tuple[int, int] | None:
-    """This process's rank, and the number of ranks."""
+    """Returns this process's rank and the number of ranks, or None without a process group."""
     dist = _distributed()
     return dist and (dist.get_rank(), dist.get_world_size())
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value. All of them must call it."""
+    """Returns every rank's value, in rank order. Every rank must call it."""
     values = [value] * (membership() or (0, 1))[1]
     if len(values) > 1:
         _for_objects().all_gather_object(values, value)
@@ -22,7 +22,7 @@ def gather(value: T) -> list[T]:
 
 
 def broadcast(value: T) -> T:
-    """Rank 0's value. All of them must call it."""
+    """Returns rank 0's value. Every rank must call it."""
     values = [value]
     if (membership() or (0, 1))[1] > 1:
         _for_objects().broadcast_object_list(values, src=0)
@@ -30,7 +30,10 @@ def broadcast(value: T) -> T:
 
 
 def _for_objects() -> Any:
-    """NCCL sends them through the current GPU, which is the first on all ranks until it is set."""
+    """Returns `torch.distributed`, ready to send objects.
+
+    NCCL sends them through the current GPU, which is the first one on all ranks until it is set.
+    """
     dist, cuda = _distributed(), sys.modules["torch"].cuda
     if dist.get_backend() == "nccl" and not cuda.is_initialized():
         local_rank = os.environ.get("LOCAL_RANK") or dist.get_rank()
