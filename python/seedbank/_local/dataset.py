@@ -21,14 +21,17 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Indexed(Protocol[T_co]):
+    """Describes a dataset that has a length and is read by index."""
+
     def __getitem__(self, index: Any, /) -> T_co: ...
     def __len__(self) -> int: ...
 
 
 class Dataset(Generic[T_co]):
-    """What `Streams.dataset` returns. Sample `i` is loaded in the scope `(name, epoch, i)`.
+    """Wraps a dataset so that sample `i` is loaded in the scope `(name, epoch, i)`.
 
-    The public attributes of the dataset that it wraps can be read through it.
+    `Streams.dataset` returns one. The public attributes of the wrapped dataset can be read through
+    it.
     """
 
     def __init__(
@@ -50,14 +53,14 @@ class Dataset(Generic[T_co]):
             )
         _native.Path([name])
         self.dataset = dataset
-        """The one that is wrapped."""
+        """The dataset that is wrapped."""
         self._name = name
         self._root_seed = root_seed
         self._reseed = libraries.to_reseed(reseed)
         self._repeats = None if repeats else Repeats(name, _length_or_large(dataset), exactness)
         self._epoch = SharedNumber(0)
         self._told_epoch = 0
-        """What this process's copy of the wrapped dataset has been told."""
+        """The epoch that this process's copy of the wrapped dataset was last given."""
         self._reads_batches = bool(getattr(dataset, "__getitems__", None))
         self._trainer = os.getpid(), threading.get_ident()
         self._probed_in: int | None = None
@@ -72,7 +75,7 @@ class Dataset(Generic[T_co]):
         return self._epoch.value
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before iterating over the loader.
+        """Sets the epoch that the draws follow from. Call it before iterating over the loader.
 
         It reaches persistent workers too, and the wrapped dataset's own `set_epoch`.
         """
@@ -86,14 +89,14 @@ class Dataset(Generic[T_co]):
         return len(self.dataset)
 
     def __iter__(self) -> Iterator[T_co]:
-        """Like a look at one sample, this never counts as a repeat."""
+        """Yields every sample. Like a look at one sample, this never counts as a repeat."""
         return (self._load(index, is_watched=False) for index in range(len(self)))
 
     def __getitem__(self, index: int | str) -> T_co:
         return self._load(index, is_for_loader=self._trainer[0] != os.getpid() and _is_worker())
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
-        """The wrapped dataset's batched read is used for as long as it draws nothing."""
+        """Loads a batch, with the wrapped dataset's batched read as long as that draws nothing."""
         if self._reads_batches and len(indices):
             with (scope := self._scope(self._key(indices[0]))):
                 batch = self.dataset.__getitems__(indices)  # type: ignore[attr-defined]
@@ -143,7 +146,10 @@ class Dataset(Generic[T_co]):
 
 
 def unkeyed(dataset: Any) -> tuple[Any, list[Any]]:
-    """The dataset that a `Dataset` wraps, and what it reseeds. Any other is returned as it is."""
+    """Returns the dataset that a `Dataset` wraps, and its `reseed` list.
+
+    Any other dataset is returned as it is, with an empty list.
+    """
     if isinstance(dataset, Dataset):
         return dataset.dataset, dataset._reseed  # noqa: SLF001, as this is the class's own module
     return dataset, []

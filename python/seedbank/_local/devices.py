@@ -12,7 +12,10 @@ def means_current(device: Any) -> bool:
 
 
 def current_gpu() -> int | None:
-    """A framework may have picked a GPU without having told the driver yet, so they come first."""
+    """Returns the index of the current GPU, or None if there is none.
+
+    The frameworks are asked first, since one may have picked a GPU without telling the driver yet.
+    """
     for local in libraries.defaults(start_cuda=False):
         if local.gpu is not None:
             return local.gpu
@@ -20,7 +23,7 @@ def current_gpu() -> int | None:
 
 
 def resolve(device: Any) -> str:
-    """The server's name for an index, a string or a `torch.device`."""
+    """Returns the server's name for a device, given as an index, a string or a `torch.device`."""
     if means_current(device):
         device = current_gpu()
         if device is None:

@@ -22,6 +22,10 @@ def fill_from(
     out: NDArray[Any] | None,
     reserved: int | None,
 ) -> NDArray[Any]:
+    """Checks the arguments of `sample.fill` or `Reservation.fill`, and fills the array.
+
+    `start` is the seed, the subsequence and the offset. `reserved` is the most offsets to use.
+    """
     seed, subsequence, offset = start
     if gpu_model and subsequence:
         raise InvalidArgumentError("a torch tensor takes every subsequence, so give none")

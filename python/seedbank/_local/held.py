@@ -1,4 +1,7 @@
-"""What a dataset, a collator or a sampler holds that runs on from one read to the next."""
+"""The generators and epoch counters inside a dataset, a collator or a sampler.
+
+They carry state from one read to the next, which a resume could not repeat.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +25,19 @@ _ENDS = str, bytes, int, float, type(None), type, types.ModuleType
 _COUNTER = re.compile(r"_*(cur(rent)?_)?epoch(_?(count(er)?|idx|index|num(ber)?))?")
 
 Derive = Callable[[str], Derived]
-"""Gives the bits for a purpose, at some place in the data."""
+"""Returns the random bits for a purpose, at one place in the data."""
 
 
 class HeldGenerators:
-    """One is keyed from when it is first seen to move, and that read is made again.
+    """Finds the generators that some objects hold, and keys their draws by place in the data.
 
-    So it does not matter which process sees it first, and one that is only copied is left alone.
+    A generator is keyed once it has been seen to move, and the caller then repeats that read. So it
+    does not matter which process sees it first, and one that is only copied is left alone.
     """
 
     def __init__(self, *owners: Any) -> None:
         self.awake: set[int] = set()
+        """The numbers of the generators that have been seen to move, and so are keyed."""
         self._owners = owners
         self._found: list[tuple[Any, Local]] | None = None
         self._has_looked_again = False
@@ -41,15 +46,17 @@ class HeldGenerators:
         return HeldGenerators, self._owners
 
     def look_again(self) -> None:
-        """After code that may have replaced some, such as `set_epoch`."""
+        """Forgets what it found. Call it after code that may replace some, like `set_epoch`."""
         self._found, self._has_looked_again = None, False
 
     def states(self, derive: Derive) -> swaps.States:
+        """Returns each awake generator with the state that `derive` gives it."""
         found = enumerate(self._generators())
         return [(it, it.derive(derive(f"held/{n}"))) for n, (_, it) in found if n in self.awake]
 
     @contextlib.contextmanager
     def keyed(self, derive: Derive) -> Iterator[None]:
+        """Gives the awake generators derived states within the block, and then puts theirs back."""
         swaps.push(self, self.states(derive))
         try:
             yield
@@ -58,7 +65,7 @@ class HeldGenerators:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Wakes those that move within the block."""
+        """Marks the generators that move within the block as awake."""
         found = self._generators()
         before = {n: _state(it) for n, (_, it) in enumerate(found) if n not in self.awake}
         yield
@@ -70,6 +77,7 @@ class HeldGenerators:
             self.awake = {n for n, (it, _) in enumerate(self._generators()) if id(it) not in asleep}
 
     def describe(self) -> list[bytes]:
+        """Returns the encoded states of the awake generators."""
         found = enumerate(self._generators())
         return [it.encode(it.get()) for n, (_, it) in found if n in self.awake]
 
@@ -82,7 +90,10 @@ class HeldGenerators:
 
 
 class EpochCounters:
-    """Attributes that count how often their owner was iterated, as WebDataset's `detshuffle` has."""
+    """Finds attributes that count how often their owner was iterated.
+
+    WebDataset's `detshuffle` has one, for example.
+    """
 
     def __init__(self, *owners: Any) -> None:
         self._counters = [
@@ -93,13 +104,13 @@ class EpochCounters:
         ]
 
     def set(self, epoch: int) -> None:
-        """As they would be after that many epochs."""
+        """Sets the counters to what they would be after that many epochs."""
         for owner, name, first in self._counters:
             setattr(owner, name, first + epoch)
 
 
 def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """Nearest first, and in the same order in every process."""
+    """Yields the objects that `roots` lead to, nearest first and in one order in every process."""
     waiting = collections.deque((it, 0) for it in roots)
     seen: dict[int, Any] = {}
     while waiting and len(seen) < _MOST_OBJECTS:
@@ -132,7 +143,7 @@ def _inside(value: Any) -> Iterable[Any]:
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:
-    """Without running any of its code."""
+    """Returns an object's attributes without running any of its code."""
     try:
         found: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -147,5 +158,5 @@ def _is_counted(kind: type, attribute: str) -> bool:
 
 
 def _state(local: Local) -> Any:
-    """Encoding one of `random`'s would take ten times as long."""
+    """Returns a state to compare. Encoding one of `random`'s would take ten times as long."""
     return local.get() if local.library == "random" else local.encode(local.get())

@@ -24,9 +24,9 @@ class Registered:
         self.local()
 
     def __getstate__(self) -> dict[str, Any]:
-        """It travels by reference, so an owner in the same pickle shares the copy."""
+        """Pickles the generator by reference, so an owner in the same pickle shares the copy."""
         try:
-            _UpToOurs(io.BytesIO()).dump(self._held)
+            _TrialPickler(io.BytesIO()).dump(self._held)
             held = libraries.portable(self._held)
         except Exception:  # noqa: BLE001, since an object's own __reduce__ may raise anything
             # Most copies go to loader workers, which take no checkpoints.
@@ -34,6 +34,7 @@ class Registered:
         return vars(self) | {"_held": held, "_homes": []}
 
     def local(self) -> Local:
+        """Returns the generator's adapter. It raises `CheckpointError` if pickling left it out."""
         if self._held is None:
             raise CheckpointError(
                 f"the generator {self._name!r} could not be pickled with the run, so this copy of "
@@ -50,7 +51,7 @@ class Registered:
                 self._homes += [(home, key) for key, it in list(home.items()) if it is self._held]
 
     def staleness(self) -> str | None:
-        """Says so, once, if its owner has replaced the generator."""
+        """Returns a warning's text, only once, if the generator's owner has replaced it."""
         replaced = [key for home, key in self._homes if home.get(key, self._held) is not self._held]
         # The two references are this object's and the call's, so nobody draws from it any more.
         if not replaced or sys.getrefcount(self._held) > 2:
@@ -63,8 +64,8 @@ class Registered:
         )
 
 
-class _UpToOurs(pickle.Pickler):
-    """An owner may hold the run, which would lead back here."""
+class _TrialPickler(pickle.Pickler):
+    """Stops at seedbank's objects, since an owner may hold the run, which leads back here."""
 
     def persistent_id(self, value: Any) -> str | None:
         return "ours" if type(value).__module__.startswith("seedbank.") else None

@@ -14,10 +14,11 @@ from seedbank._local import swaps
 DISPATCHER = "torch.distributed.tensor._dispatch"
 
 _latest: list[Exactness] = []
-"""Of the `Streams` that has opened a scope last."""
+"""Holds the `Exactness` of the `Streams` that opened a scope last."""
 
 
 def listen(exactness: Exactness) -> None:
+    """Starts the check. `Streams.scope` calls it once torch's `DTensor` dispatcher is imported."""
     _latest[:] = [exactness]
     _install()
 

@@ -15,17 +15,19 @@ from seedbank._local import libraries, swaps
 from seedbank._local.libraries import Local
 
 Ends = list[tuple[str, int]]
-"""Each library that drew in a scope, with a checksum of where its generator got to."""
+"""Lists each library that drew in a scope, with a checksum of where its generator got to."""
 
 
 class Seed(Protocol):
-    """A root seed that a restore may replace."""
+    """Holds a root seed, which a restore may replace."""
 
     @property
     def value(self) -> int: ...
 
 
 class Auditor(Protocol):
+    """Is asked before a scope opens, and records what was drawn when it closes."""
+
     def check(self) -> None:
         """Raises if this worker must not go on."""
 
@@ -33,12 +35,15 @@ class Auditor(Protocol):
 
 
 def derive(root_seed: int, purpose: str, *path: str | int) -> _native.Derived:
-    """The random bits for a path. Start `purpose` with your project's name."""
+    """Returns the random bits for a path. Start `purpose` with your project's name."""
     return _native.Path(path).derive(checked.seed(root_seed), purpose)
 
 
 class Scope:
-    """What `Streams.scope` returns, for `with`. It can be entered again, and repeats its draws."""
+    """Sets the default generators from a root seed and a path within a `with` block.
+
+    `Streams.scope` returns one. It can be entered again, and then repeats its draws.
+    """
 
     def __init__(
         self,
@@ -93,12 +98,15 @@ class Scope:
                 )
 
     def progress(self) -> dict[str, bytes]:
-        """For `go_on_from`. Ask only just before leaving the open scope."""
+        """Returns the states of the generators that drew, for `go_on_from`.
+
+        Call it only just before leaving the open scope.
+        """
         moved = (it for it in self._saved() if it[1].finish(it[2]) is not None)
         return {name: local.encode(local.get()) for name, local, _ in moved}
 
     def go_on_from(self, progress: Mapping[str, bytes]) -> None:
-        """Just after entering, so that the draws follow those of an earlier block."""
+        """Continues the draws of an earlier block. Call it just after entering the scope."""
         for name, local, _ in self._saved():
             if name in progress:
                 local.set(local.decode(progress[name]))
@@ -110,7 +118,7 @@ class Scope:
         return [(name, it, start) for name, (it, start) in zip(names, starts) if it.can_be_saved]
 
     def drawn(self) -> Ends:
-        """Where the open scope has got to. Ask only just before leaving it.
+        """Returns where the open scope's generators have got to. Call it only just before leaving.
 
         A library that drew nothing is left out, so that importing one changes no record.
         """

@@ -17,11 +17,11 @@ from seedbank._local.tracker import Stream, Tracker
 from seedbank.errors import AlreadyExistsError
 
 _MOST_SEARCHES = 8
-"""Each can take a tenth of a second, and the first few of many alike tell enough."""
+"""Limits heap searches. Each can take 0.1 s, and the first few of many alike tell enough."""
 
 
 class LocalStates:
-    """The default generators, those that were registered, and the trackers' streams."""
+    """Holds the default generators, those that were registered, and the trackers' streams."""
 
     def __init__(self) -> None:
         self._registered: dict[str, Registered] = {}
@@ -39,7 +39,10 @@ class LocalStates:
         return self._trackers.setdefault(library, Tracker(library))
 
     def streams(self, expecting: Iterable[str] = ()) -> dict[str, Stream]:
-        """`expecting` names saved states, whose libraries and tracker streams may not be here yet."""
+        """Returns every generator that a checkpoint can hold, by the name it is stored under.
+
+        `expecting` names saved states, whose libraries and tracker streams may not be here yet.
+        """
         tracked = []
         for name in expecting:
             library, _, rest = name.removeprefix("tracker/").partition("/")
@@ -55,7 +58,7 @@ class LocalStates:
         return defaults | self.registered() | self.tracked(tracked)
 
     def omissions(self) -> list[str]:
-        """What is in use and out of a checkpoint's reach. Each is reported once."""
+        """Describes the generators in use that a checkpoint cannot reach. Each is reported once."""
         found = [*filter(None, (it.staleness() for it in self._registered.values()))]
         for name in {it.library for it in libraries.defaults() if not it.can_be_saved}:
             if name not in self._unsaved and libraries.may_have_drawn(name):
@@ -75,6 +78,7 @@ class LocalStates:
         return streams
 
     def tracked(self, more: Iterable[tuple[str, str]] = ()) -> dict[str, Stream]:
+        """Returns the trackers' streams, and those that `more` lists by package and name."""
         added = [(package, name) for package, it in self._trackers.items() for name in it.states_]
         streams = {}
         for package, name in [*added, *more]:
@@ -84,7 +88,7 @@ class LocalStates:
 
 
 def describe_environment() -> dict[str, str]:
-    """What the same states may give other draws on."""
+    """Returns the versions and the hardware that can make the same states give other draws."""
     facts = {
         "python": platform.python_version(),
         "machine": platform.machine(),

@@ -19,6 +19,8 @@ _SHARED = "the default generators are shared, so scopes cannot run side by side 
 
 @dataclasses.dataclass(slots=True)
 class _Swap:
+    """Holds the states that one owner has set aside, and the thread that did so."""
+
     owner: object
     thread: int
     before: States
@@ -30,6 +32,10 @@ _entering = threading.RLock()
 
 
 def push(owner: object, states: States) -> None:
+    """Sets the generators to `states` until `pop`, or raises `ScopeError` on a second thread.
+
+    Autograd's threads may push while another thread has a scope open.
+    """
     swap = _Swap(owner, threading.get_ident(), [])
     with _entering:
         if _open and _open[-1].thread != swap.thread and not _is_autograd_thread():
@@ -44,6 +50,7 @@ def push(owner: object, states: States) -> None:
 
 
 def pop(owner: object) -> None:
+    """Puts back the states that `owner` set aside. It raises `ScopeError` if scopes overlap."""
     index = _index_of(owner)
     if index < len(_open) - 1:
         # The one that began later now has these to put back, so that the process recovers.
@@ -61,7 +68,10 @@ def pop(owner: object) -> None:
 
 
 def exchange(owner: object, local: Local, state: Any = None) -> Any:
-    """Where an open swap's stream has got to, even under later swaps. A `state` takes its place."""
+    """Returns the state that an open swap's generator has reached, even under later swaps.
+
+    If `state` is given, it takes that state's place.
+    """
     for swap in _open[_index_of(owner) + 1 :]:
         for place, (other, kept) in enumerate(swap.before):
             if other.library == local.library:
@@ -89,12 +99,12 @@ def _index_of(owner: object) -> int:
 
 
 def _is_autograd_thread() -> bool:
-    """Python gives this name to any thread that it did not start itself."""
+    """Goes by the name that Python gives to any thread that it did not start itself."""
     return threading.current_thread().name.startswith("Dummy-")
 
 
 def _forget_other_threads() -> None:
-    """A child has only the thread that forked, and nothing there will close the others' scopes."""
+    """Drops other threads' scopes after a fork, since the child has no thread to close them."""
     global _entering
     _entering = threading.RLock()
     _open[:] = [swap for swap in _open if swap.thread == threading.get_ident()]

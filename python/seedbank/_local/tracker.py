@@ -18,7 +18,7 @@ _METHODS = {
 
 @dataclasses.dataclass
 class Stream:
-    """A generator as a checkpoint sees it."""
+    """Gives a checkpoint the means to get and set one generator's state."""
 
     local: Local
     get: Callable[[], Any]
@@ -27,7 +27,7 @@ class Stream:
 
 
 class RngStatesTracker:
-    """What `Run.torch_tracker` and `Run.paddle_tracker` return.
+    """Holds named streams. `Run.torch_tracker` and `Run.paddle_tracker` return one.
 
     It swaps the library's generator for the current GPU or, where there is none, for the CPU. Its
     states go into the run's checkpoints, and come back with a restore.
@@ -45,7 +45,7 @@ class RngStatesTracker:
         self._forks: dict[str, list[object]] = {}
         self._is_installed = False
         self._special: Any = None
-        """Megatron's own, where CUDA graphs or Transformer Engine need that. We then stand for it."""
+        """Megatron's own tracker, if CUDA graphs or Transformer Engine need it. Calls go to it."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_forks": {}, "_is_installed": False, "_special": None}
@@ -112,11 +112,11 @@ class RngStatesTracker:
     def rng_state(
         self, name: str = "model_parallel_rng"
     ) -> contextlib.AbstractContextManager[None]:
-        """Paddle's name for `fork`."""
+        """Does the same as `fork`, under Paddle's name for it."""
         return self.fork(name)
 
     def get_states(self) -> dict[str, Any]:
-        """The library's own states by name. For Paddle each is in a list, as in its tracker."""
+        """Returns the library's states by name. For Paddle each is in a list, as in its tracker."""
         if self._special:
             return dict(self._special.get_states())
         states = {name: self._current(name) for name in self._states}
@@ -146,12 +146,12 @@ class RngStatesTracker:
         return swaps.exchange(forks[-1], self._local()) if forks else self._states[name]
 
     def _local(self) -> Any:
-        """The CPU's generator comes first, and then the current device's."""
+        """Returns the current device's default generator, or the CPU's if there is no device."""
         return libraries.of(self._library).defaults(True)[:2][-1]
 
 
 class Tracker(RngStatesTracker):
-    """With what the library's module and a run's checkpoints need of it, and users do not."""
+    """Adds the methods that a library's module and a run's checkpoints need, and users do not."""
 
     @property
     def stands_for_another(self) -> bool:
@@ -163,12 +163,18 @@ class Tracker(RngStatesTracker):
         return str(self._local().library)
 
     def install(self) -> RngStatesTracker:
-        """The library's layers draw from its one tracker, and its recompute rewinds only that."""
+        """Makes this the library's one tracker, and returns it.
+
+        The library's layers draw from that tracker, and its recompute rewinds no other.
+        """
         libraries.of(self._library).install_tracker(self)
         return self
 
     def take_over(self, theirs: Any, is_special: bool = False) -> None:
-        """`theirs` is the library's present tracker, or None."""
+        """Takes the streams of `theirs`, the library's present tracker or None, and its calls.
+
+        A tracker that `is_special` stays in place, and this one forwards to it instead.
+        """
         was_installed, self._is_installed = self._is_installed, True
         if theirs is None or theirs is self._special or isinstance(theirs, RngStatesTracker):
             return
@@ -188,6 +194,7 @@ class Tracker(RngStatesTracker):
             setattr(theirs, method, getattr(self, method))
 
     def stream(self, name: str) -> Stream:
+        """Returns one named stream in the form that a checkpoint reads and writes."""
         states, is_distinct = self.states_, name in self._distinct
         if hasattr(states.get(name), "set_state"):
             # A CUDA graph holds on to this very generator.

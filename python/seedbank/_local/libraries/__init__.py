@@ -21,21 +21,25 @@ GPU_LIBRARIES = ("torch.cuda", "paddle.gpu")
 
 @functools.cache
 def of(library: str) -> ModuleType:
-    """Our module for a library, which imports the library."""
+    """Returns our module for a library, which imports the library."""
     return importlib.import_module(f"{__name__}.{library}")
 
 
 def imported() -> list[str]:
+    """Returns the names of the known libraries that this process has imported."""
     return [*filter(sys.modules.get, NAMES)]
 
 
 def may_have_drawn(library: str) -> bool:
-    """Since it was imported. Other libraries import some of these, and never draw from them."""
+    """Returns whether a library's default generator may have drawn since it was imported.
+
+    Other libraries import some of these, and never draw from them.
+    """
     return bool(getattr(of(library), "has_drawn", lambda: True)())
 
 
 def defaults(start_cuda: bool = True) -> list[Local]:
-    """The default generators of the libraries that are imported, for the CPU and for devices.
+    """Returns the default generators of the imported libraries, for the CPU and for devices.
 
     torch starts CUDA only when it is first used, and until then has no generator for it.
     """
@@ -43,12 +47,16 @@ def defaults(start_cuda: bool = True) -> list[Local]:
 
 
 def default_states() -> list[bytes]:
-    """They change with any draw. Only libraries that a job with torch always has count."""
+    """Returns the encoded states of the default generators, which change with any draw.
+
+    Only the libraries that a job with torch always has are included.
+    """
     generators = [it for name in ("torch", "numpy", "random") for it in of(name).defaults(False)]
     return [it.encode(it.get()) for it in generators if not it.is_incidental]
 
 
 def adapt(generator: Any) -> Local:
+    """Wraps a user's generator in a `Local`, or raises `TypeError` if its kind is unknown."""
     library = library_of(generator)
     local: Local | None = of(library).adapt(generator) if library else None
     if local is None:
@@ -59,18 +67,21 @@ def adapt(generator: Any) -> Local:
 
 
 def portable(generator: Any) -> Any:
-    """What to pickle in its place."""
+    """Returns what to pickle in a generator's place, so that a spawned process can load it."""
     is_torch = library_of(generator) == "torch" and of("torch").adapt(generator)
     return of("torch").Portable(generator) if is_torch and get_spawning_popen() else generator
 
 
 def reseedable(generator: Any) -> Local:
-    """A private generator, or a function that seeds one."""
+    """Wraps a private generator, or a function that seeds one, in a `Local`."""
     return Seeder(generator) if callable(generator) else adapt(generator)
 
 
 def to_reseed(given: Any) -> list[Any]:
-    """Checks a `reseed` argument. What was given is kept, since it can be pickled with its owner."""
+    """Checks a `reseed` argument, and returns it as a list.
+
+    The items are not wrapped, since they can then be pickled with their owner.
+    """
     listed = list(given) if isinstance(given, list | tuple) else [given]
     for generator in listed:
         reseedable(generator)

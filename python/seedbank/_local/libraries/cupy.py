@@ -1,7 +1,7 @@
 """The generators behind `cupy.random`'s functions, one for each GPU.
 
-cuRAND does not give up their states. So a scope sets the whole table of them aside, and a checkpoint
-cannot hold them.
+cuRAND does not give up their states. So a scope sets the whole table of them aside, and a
+checkpoint cannot hold them.
 """
 
 from typing import Any
@@ -27,6 +27,8 @@ class _Seeded(dict[int, Any]):
 
 
 class Cupy(Local):
+    """Swaps CuPy's whole table of generators, which serves as the state."""
+
     library = "cupy"
     can_be_saved = False
 

@@ -20,6 +20,8 @@ _WORD = 1 << 32
 
 
 class OpenCv(Local):
+    """Adapts this thread's OpenCV generator. A state is a seed and a count of draws."""
+
     library = "cv2"
     is_incidental = True
     _has_warned = False
@@ -67,7 +69,10 @@ class OpenCv(Local):
 
 
 def _read_engine() -> int:
-    """It multiplies its low word and adds its high one, and a double shows the low word of that."""
+    """Works out the engine's state from two draws, which move it on.
+
+    A step multiplies the low word and adds the high one, and a double shows the result's low word.
+    """
     first, second = (int(it * _WORD) ^ 1 << 31 for it in cv2.randu(np.empty(2), 0, 1).flat)
     after_first = (second - first * _MULTIPLIER) % _WORD << 32 | first
     low, high = divmod(after_first, _MULTIPLIER)

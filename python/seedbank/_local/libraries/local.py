@@ -1,3 +1,5 @@
+"""The interface that every library's generators are adapted to."""
+
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,16 +9,16 @@ from seedbank._native import Derived
 
 
 class Local(ABC):
-    """One generator inside this process. A state is whatever is quickest to get and to set."""
+    """Adapts one generator in this process. A state is whatever is quickest to get and to set."""
 
     library: str
-    """It is part of what states are derived from and stored under, so it never changes."""
+    """States are derived from this name and stored under it, so it must never change."""
     variant = ""
     """Tells apart the generators of one library that cannot take each other's states."""
     gpu: int | None = None
-    """Set for the current GPU alone."""
+    """The GPU's index. Among the default generators, only the current GPU's has one."""
     is_incidental = False
-    """Most jobs never draw from it, so a checkpoint may come or go without it and no word said."""
+    """Whether most jobs never draw from it, so a checkpoint may silently have it or lack it."""
     can_be_saved = True
 
     @abstractmethod
@@ -33,27 +35,27 @@ class Local(ABC):
 
     @abstractmethod
     def derive(self, derived: Derived) -> Any:
-        """A whole state. Seeding would keep only 32 bits in torch and in Paddle."""
+        """Returns a whole state for these bits. Seeding would keep only 32 in torch and Paddle."""
 
     def start(self, derived: Derived) -> Any:
-        """As `derive`, in any form that `swap` and `finish` take."""
+        """Returns the state that `derive` does, in any form that `swap` and `finish` take."""
         return self.derive(derived)
 
     def encode(self, state: Any) -> bytes:
-        """For a checkpoint, and never a pickle."""
+        """Returns a state as bytes for a checkpoint. They are never a pickle."""
         raise NotImplementedError
 
     def decode(self, data: bytes) -> Any:
         raise NotImplementedError
 
     def finish(self, start: Any) -> bytes | None:
-        """Tells where the generator has got to, or None if it is still at `start`."""
+        """Returns bytes that show where the generator has got to, or None if it is at `start`."""
         end = self.encode(self.get())
         return None if end == self.encode(start) else end
 
 
 class Seeder(Local):
-    """A generator that we can reach only by seeding it, and so cannot read or put back."""
+    """Adapts a generator that we can reach only by seeding it, and so cannot read or put back."""
 
     library = "private"
     can_be_saved = False
@@ -77,7 +79,7 @@ class Seeder(Local):
 
 
 class Device(Local):
-    """The default generator of a CPU or of an accelerator, in torch or in Paddle."""
+    """Adapts the default generator of a CPU or of an accelerator, in torch or in Paddle."""
 
     index = 0
 
@@ -85,7 +87,7 @@ class Device(Local):
     def seed(self, seed: int) -> None: ...
 
     def seeded(self, seed: int) -> Any:
-        """The state that the library's own seeding gives."""
+        """Returns the state that the library's own seeding gives. The generator keeps its own."""
         before = self.get()
         try:
             self.seed(seed)
@@ -94,14 +96,14 @@ class Device(Local):
             self.set(before)
 
     def named_after(self, current: int, count: int) -> "Device":
-        """A device's index differs from rank to rank, so the others go by their distance."""
+        """Names a device by its distance from the current one, as indices differ among ranks."""
         if distance := (self.index - current) % count:
             self.library, self.gpu, self.is_incidental = f"{self.library}+{distance}", None, True
         return self
 
 
 def memory_at(address: int, length: int) -> memoryview:
-    """A writable view of a library's private memory, through ctypes.
+    """Returns a writable view of a library's private memory, through ctypes.
 
     Nothing checks the address, so compare the view with what the library says is there before
     writing to it.

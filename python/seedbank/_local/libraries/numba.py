@@ -1,7 +1,7 @@
 """The two generators that numba's compiled code uses for `np.random` and `random`, in each thread.
 
-They are read and written in their memory through ctypes, since numba's own functions drop the cached
-normal. The layout is checked against those functions first.
+They are read and written in their memory through ctypes, since numba's own functions drop the
+cached normal. The layout is checked against those functions first.
 """
 
 import functools
@@ -17,7 +17,7 @@ from seedbank._native import Derived
 _helperlib = importlib.import_module("numba._helperlib")
 
 _STATE = struct.Struct("<i624Iid")
-"""The position, the words, and whether there is a cached normal and which."""
+"""Lays out the position, the words, whether there is a cached normal, and that normal."""
 _TWIST_FIRST = struct.pack("<i", 624)
 _NO_NORMAL = struct.pack("<id", 0, 0)
 
@@ -25,6 +25,8 @@ _memory = functools.lru_cache(maxsize=64)(functools.partial(memory_at, length=_S
 
 
 class Numba(Local):
+    """Adapts one of numba's two generators. A state is a copy of its memory."""
+
     is_incidental = True
 
     def __init__(self, library: str, address: Callable[[], int]) -> None:

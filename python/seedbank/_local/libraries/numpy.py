@@ -1,3 +1,5 @@
+"""NumPy's generators: the one behind `np.random`'s functions, and those that users make."""
+
 import functools
 import json
 import struct
@@ -14,7 +16,7 @@ _TWIST_FIRST = struct.pack("<i", 624)
 
 
 class Numpy(Local):
-    """A bit generator, or a `RandomState`, which has a cached normal besides. States are dicts."""
+    """Adapts a bit generator, or a `RandomState`, which also caches a normal. States are dicts."""
 
     library = "numpy"
 
@@ -46,10 +48,10 @@ class Numpy(Local):
 
 
 class GlobalTwister(Local):
-    """`np.random`'s own MT19937, by way of its memory, since `get_state` takes 40 µs.
+    """Adapts `np.random`'s own MT19937 by way of its memory, since `get_state` takes 40 µs.
 
-    This writes into NumPy's own struct through ctypes, and is used only if `has_expected_layout`.
-    A state is the engine's bytes and the cached normal.
+    This writes into NumPy's own struct through ctypes, and is used only if `has_expected_layout`. A
+    state is the engine's bytes and the cached normal.
     """
 
     library = "numpy"

@@ -1,3 +1,5 @@
+"""Paddle's generators, for the CPU and for devices."""
+
 import importlib
 import os
 from typing import Any
@@ -24,6 +26,8 @@ def new_state(device: int, seed: int, offset: int, engine: bytes) -> Any:
 
 
 class Paddle(Device):
+    """Adapts one of Paddle's generators. A negative `device` means the CPU."""
+
     def __init__(self, generator: Any, device: int, kind: str = "gpu") -> None:
         self.generator = generator
         self._device = device
@@ -75,7 +79,7 @@ def _count_devices(kind: str) -> int:
 
 
 def _device_generator(kind: str, index: int) -> Any:
-    """The same ones as `paddle.get_rng_state` reads."""
+    """Returns a device's default generator, which is the one that `paddle.get_rng_state` reads."""
     if kind in ("gpu", "xpu"):
         return (_core.default_cuda_generator if kind == "gpu" else _core.default_xpu_generator)(
             index
@@ -98,6 +102,7 @@ def environment() -> dict[str, str]:
 
 
 def install_tracker(tracker: Any) -> None:
+    """Puts `tracker` in the place of Paddle fleet's, whose streams it takes over."""
     fleet: Any = importlib.import_module("paddle.distributed.fleet.layers.mpu.random")
     tracker.take_over(fleet.RNG_STATE_TRACKER)
     fleet.RNG_STATE_TRACKER = tracker

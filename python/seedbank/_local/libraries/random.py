@@ -1,3 +1,5 @@
+"""The generators of Python's `random` module."""
+
 import json
 import random
 import struct
@@ -12,6 +14,8 @@ _TWIST_FIRST = struct.pack("<I", 624)
 
 
 class Random(Local):
+    """Adapts a `random.Random` through `getstate` and `setstate`."""
+
     library = "random"
 
     def __init__(self, generator: Any) -> None:
@@ -35,7 +39,7 @@ class Random(Local):
 
 
 class GlobalRandom(Random):
-    """The module's own generator, by way of its memory, since each `getstate` makes 625 integers.
+    """Adapts the module's own generator by way of its memory, as `getstate` makes 625 integers.
 
     This writes into CPython's own object through ctypes, and is used only if `_default` has found
     there what `getstate` reports. A state is the bytes of its position and its words, and the

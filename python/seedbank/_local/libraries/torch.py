@@ -1,3 +1,5 @@
+"""torch's generators, for the CPU, CUDA and other accelerators."""
+
 import functools
 import inspect
 import struct
@@ -17,6 +19,8 @@ def tensor(data: bytes) -> Any:
 
 
 class Torch(Device):
+    """Adapts a `torch.Generator` of the CPU or of a CUDA device."""
+
     def __init__(self, generator: Any) -> None:
         self.generator = generator
         if generator.device.type == "cuda":
@@ -58,7 +62,10 @@ class Torch(Device):
 
 
 class DefaultCpu(Torch):
-    """A scope's start is bytes, which go through one tensor, since making a tensor is slow."""
+    """Adapts torch's default CPU generator.
+
+    A scope's starting state is bytes, which go through one tensor, since making a tensor is slow.
+    """
 
     def __init__(self) -> None:
         super().__init__(torch.default_generator)
@@ -80,7 +87,7 @@ class DefaultCpu(Torch):
 
 
 class Accelerator(Device):
-    """XPU, MPS or any other backend, through the functions that `torch.random.fork_rng` uses."""
+    """Adapts XPU, MPS or any other backend, with the calls that `torch.random.fork_rng` uses."""
 
     def __init__(self, kind: str, index: int) -> None:
         self.library, self.index = f"torch.{kind}", index
@@ -108,8 +115,10 @@ class Accelerator(Device):
 
 
 class Portable:
-    """Unpickles as a copy of a generator. Its own pickle has a tensor that is freed before a
-    spawned process can read it."""
+    """Unpickles as a copy of a generator.
+
+    The generator's own pickle has a tensor that is freed before a spawned process can read it.
+    """
 
     def __init__(self, generator: Any) -> None:
         self._fields = str(generator.device), Torch(generator).encode(generator.get_state())
@@ -139,7 +148,10 @@ def defaults(start_cuda: bool) -> list[Local]:
 
 
 def _on_gpus(generators: Any, current: int) -> list[Local]:
-    """Setting a GPU's generator makes no context on it."""
+    """Lists the CPU's generator, then the GPUs' from the current one on.
+
+    Setting a GPU's generator makes no context on that GPU.
+    """
     in_turn = filter(None, (*generators[current:], *generators[:current]))
     return [_CPU, *(Torch(it).named_after(current, len(generators)) for it in in_turn)]
 
@@ -182,7 +194,10 @@ def _is_usable(kind: str) -> bool:
 
 
 def _may_start(module: Any) -> bool:
-    """The child of a process that used a device cannot start it, and a loader's worker should not."""
+    """Returns whether this process may start the device.
+
+    The child of a process that used a device cannot, and a loader's worker should not.
+    """
     is_bad_fork = getattr(module, "_is_in_bad_fork", bool)()
     return not is_bad_fork and torch.utils.data.get_worker_info() is None
 
@@ -202,6 +217,7 @@ def environment() -> dict[str, str]:
 
 
 def install_tracker(tracker: Any) -> None:
+    """Puts `tracker` in the place of Megatron's, if that is imported, and keeps it there."""
     megatron: Any = sys.modules.get("megatron.core.tensor_parallel.random")
     if megatron is None:
         return
