@@ -12,7 +12,11 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Credentials:
-    """What is None comes from the environment of the process that connects, and is not pickled."""
+    """Holds the token and the TLS files that a client connects with.
+
+    A field that is None comes from the environment of the process that connects, so its value is
+    not pickled.
+    """
 
     token: str | None = field(repr=False)
     ca_cert: str | None
@@ -27,6 +31,7 @@ class Credentials:
     def of(
         cls, token: str | None, *paths: StrPath | None, allows_plaintext: bool = False
     ) -> Credentials:
+        """Checks a user's arguments. `paths` are `ca_cert`, `client_cert` and `client_key`."""
         if not isinstance(token, str | None):
             raise InvalidArgumentError(f"a token is a str, not {type(token).__name__}")
         # Absolute, since a loader's worker reads them again, perhaps after a chdir.

@@ -14,11 +14,11 @@ from seedbank._base.warning import warn
 _ASIDE = "damaged"
 _FILES = "journal", "state.redb", "state.redb.new"
 _UNRECOVERED = "unrecovered"
-"""It outlasts a job that dies before it has restored a checkpoint."""
+"""Names a marker file, which outlasts a job that dies before it has restored a checkpoint."""
 
 
 def set_aside(folder: Path) -> bool:
-    """Returns whether the store was damaged. Only the last such store is kept."""
+    """Moves a damaged store aside, and returns whether it was damaged. Only the last is kept."""
     if not (damage := _native.damage_in(folder)):
         return False
     (folder / _UNRECOVERED).touch()
@@ -35,9 +35,11 @@ def set_aside(folder: Path) -> bool:
 
 
 def loss_in(folder: Path) -> str | None:
+    """Describes the loss of the store, if one was set aside and the run is not yet recovered."""
     is_lost = (folder / _UNRECOVERED).exists()
     return f"the store in {folder} was damaged and has been set aside" if is_lost else None
 
 
 def note_recovery(folder: Path) -> None:
+    """Removes the marker that `set_aside` left, once the run has been recovered."""
     (folder / _UNRECOVERED).unlink(missing_ok=True)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class GeneratorId:
+    """Identifies a hosted generator by name or by device and node, and optionally one state."""
+
     name: str | None = None
     device: str | None = None
     node: str = ""
@@ -26,7 +28,7 @@ class GeneratorId:
 
 @dataclasses.dataclass(frozen=True)
 class GeneratorInfo:
-    """A generator and its current state. It has either a name, or a device and a node."""
+    """Describes a generator and its current state. It has either a name, or a device and a node."""
 
     name: str | None
     device: str | None
@@ -39,7 +41,7 @@ class GeneratorInfo:
 
 
 class Generator:
-    """A handle on a hosted generator, with the methods of Paddle's. It holds no state itself."""
+    """Gives access to a hosted generator, with Paddle's methods. It holds no state itself."""
 
     def __init__(self, connection: Connection, id: GeneratorId) -> None:
         self._connection = connection
@@ -91,7 +93,7 @@ class Generator:
         return self._server.seed(self._id)
 
     def initial_seed(self) -> int:
-        """The current seed."""
+        """Returns the current seed."""
         return self.info().seed
 
     def random(self) -> int:
@@ -120,7 +122,7 @@ class Generator:
         return self._server.register_state_index(self._id, state)
 
     def get_state_index(self) -> int:
-        """The index of the current state."""
+        """Returns the index of the current state."""
         return self.info().state_index
 
     def set_state_index(self, index: int) -> None:
@@ -128,7 +130,7 @@ class Generator:
         self._server.set_state_index(self._id, checked.integer("state index", index, bits=32))
 
     def at_state_index(self, index: int) -> Generator:
-        """A handle that acts on one state, without switching to it."""
+        """Returns a handle that acts on one state, without switching to it."""
         index = checked.integer("state index", index, bits=32)
         return Generator(self._connection, dataclasses.replace(self._id, state_index=index))
 

@@ -9,11 +9,11 @@ from seedbank import _native
 from seedbank._client.credentials import Credentials
 
 ON_ONE_HOST = Credentials(None, None, None, None, reads_environment=False)
-"""There, the server knows its owner's processes from the kernel."""
+"""A job on one host needs no secrets, as the kernel tells the server its owner's processes."""
 
 
 class JobKeys:
-    """A token and a certificate that are made for one server, and go with it."""
+    """Holds a token and a certificate that are made for one server, and last only as long as it."""
 
     def __init__(self) -> None:
         certificate, self._private_key = _native.throwaway_certificate()

@@ -9,7 +9,10 @@ from seedbank._local.states import LocalStates
 
 
 class Seat:
-    """What a `Run` is a facade of. The trainers use it directly."""
+    """Holds one member's connection, root seed, generators and checkpoints.
+
+    `Run` is a facade of it, and the trainers use it directly.
+    """
 
     def __init__(self, connection: Connection, membership: tuple[int, int], node: str) -> None:
         self.connection = connection
@@ -20,6 +23,7 @@ class Seat:
         self.checkpoints = Checkpoints(connection, membership, self.root_seed, self.states)
 
     def join(self, seed: int | None, is_fresh: bool, timeout: float) -> None:
+        """Joins the run and takes its root seed, or with `is_fresh`, starts the run afresh."""
         self.checkpoints.seed_was_given = seed is not None
         if is_fresh:
             self.checkpoints.start_afresh(seed, timeout)

@@ -17,24 +17,27 @@ from seedbank._client.job_keys import JobKeys
 from seedbank.errors import OUTAGES, UnavailableError
 
 _LOCK_PATIENCE = 3.0
-"""The server of a job that was just killed may still hold the directory."""
+"""Seconds to wait for the directory, which the server of a job just killed may still hold."""
 _STORE_HAS_FAILED = 8
 _RESTART_PAUSE = 1.0
 _CUT_SHORT = "cut-short"
-"""An empty file, which fits on a full disk. It tells a diff that the last records are missing."""
+"""Names a file that tells a diff that the last records are missing.
+
+It is empty, so that it fits on a full disk.
+"""
 
 _log = logging.getLogger("seedbank.server")
 
 
 class ServerProcess:
-    """Serves a data directory, and starts again on the same port for as long as that takes."""
+    """Serves a data directory. If the server dies, it is restarted on its port until that works."""
 
     def __init__(self, folder: Path, host: str, keys: JobKeys | None) -> None:
         self.keys = keys
         self.port = 0
         self._folder = folder
         self._host = host
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._is_stopped = False
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # While it is open, no new folder can get its inode.
@@ -47,13 +50,13 @@ class ServerProcess:
         threading.Thread(target=self._supervise, name="seedbank server", daemon=True).start()
 
     def is_serving(self) -> bool:
-        """False once it has been stopped, or its folder has been removed."""
+        """Returns False once the server has been stopped, or its folder has been removed."""
         if self._is_stopped or not self._folder.exists():
             return False
         return os.path.samestat(os.fstat(self._handle), self._folder.stat())
 
     def stop(self) -> None:
-        with self._turn:
+        with self._lock:
             if self._is_stopped:
                 return
             self._is_stopped = True
@@ -82,7 +85,7 @@ class ServerProcess:
         (self._folder / _CUT_SHORT).unlink(missing_ok=True)
 
     def _try_to_start(self) -> str | None:
-        """Returns the server's last words if it does not come up."""
+        """Starts the server. It returns None, or the last error if the server does not come up."""
         flags = [
             f"--data-dir={self._folder}",
             f"--listen={self._host}:{self.port}",
@@ -112,7 +115,7 @@ class ServerProcess:
             return self._read_log()
 
     def _read_log(self) -> str | None:
-        """Until the server listens, or else to its last words."""
+        """Reads the log until the server listens. If it ends first, returns its last error."""
         last_words = "it ended without a word"
         for line in self._process.stderr or ():
             _log.debug("%s", line.rstrip())
@@ -131,7 +134,7 @@ class ServerProcess:
             if self._process.wait() == _STORE_HAS_FAILED or self._address in OUTAGES:
                 self._note_outage(failure)
                 time.sleep(_RESTART_PAUSE)
-            with self._turn:
+            with self._lock:
                 if not self.is_serving():
                     return
                 try:
@@ -158,7 +161,7 @@ class ServerProcess:
 
 
 def serve(parent: int) -> None:
-    """The child's main function."""
+    """Runs the server in the child process, and exits when `parent` has gone."""
 
     def end_with_parent() -> None:
         # A pipe would be held open by the parent's forks, and PDEATHSIG follows a thread.
