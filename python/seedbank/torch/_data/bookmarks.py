@@ -21,16 +21,17 @@ _OF_NUMPY += {type(np.dtype(it)) for it in "?bhilqBHILQefdSU"}
 
 
 def is_stateful(value: Any) -> bool:
-    """By torchdata's convention."""
+    """Returns whether it has `state_dict` and `load_state_dict`, as torchdata's convention asks."""
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def states_of(holders: Iterable[Any]) -> list[Any]:
+    """Returns a copy of each holder's state, or None for a holder that is not stateful."""
     return [copy.deepcopy(it.state_dict()) if is_stateful(it) else None for it in holders]
 
 
 def first_state_of(dataset: Any) -> Any:
-    """Some have none until they are iterated."""
+    """Returns a dataset's state or None. Some datasets have no state until they are iterated."""
     with contextlib.suppress(AttributeError):
         return states_of([dataset])[0]
     return None
@@ -43,14 +44,18 @@ def load_states(holders: Iterable[Any], states: list[Any] | None) -> None:
 
 
 def merged(base: Any, changed: Any, other: Any) -> Any:
-    """`other`, with whatever `changed` has changed in `base`."""
+    """Returns `other`, except for the values that `changed` has changed from `base`."""
     if all(type(it) is dict for it in (base, changed, other)):
         return {name: merged(base.get(name), changed.get(name), it) for name, it in other.items()}
     return other if fingerprint_of_object(base) == fingerprint_of_object(changed) else changed
 
 
 def to_text(bookmark: dict[str, Any]) -> str | None:
-    """States that only running their code could load are left out, so a resume starts at the top."""
+    """Encodes a bookmark for a checkpoint, or returns None if it is empty or cannot be encoded.
+
+    States that only running their code could load are left out, so a resume reads from the epoch's
+    start.
+    """
     if not bookmark:
         return None
     for attempt in bookmark, bookmark | {"states": None}:
@@ -64,6 +69,7 @@ def to_text(bookmark: dict[str, Any]) -> str | None:
 
 
 def from_text(text: str) -> dict[str, Any]:
+    """Decodes a bookmark without running any code. It raises `CheckpointError` if it is damaged."""
     allowed = torch.serialization.get_safe_globals()
     try:
         with torch.serialization.safe_globals([it for it in _OF_NUMPY if it not in allowed]):

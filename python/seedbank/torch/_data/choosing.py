@@ -32,7 +32,7 @@ def source_for(
     name: str,
     split: Splitter | None,
 ) -> Source:
-    """Takes the arguments of `Streams.loader`."""
+    """Returns the source for `Streams.loader`'s arguments, or raises `InvalidArgumentError`."""
     _native.Path([f"{name}/sampler"])
     reseed = libraries.to_reseed(reseed)
     # Its keys by index would give a sample that comes twice the same draws.
@@ -71,6 +71,7 @@ def source_for(
 
 
 def is_split_by_rank(sampler: Any) -> bool:
+    """Returns whether a sampler, or one inside it, divides the samples among the ranks itself."""
     names = "num_replicas", "world_size", "dp_size", "num_processes"
     counts = (getattr(it, name, 1) for it in nested(sampler) for name in names)
     return any(isinstance(count, int) and count > 1 for count in counts)

@@ -1,4 +1,4 @@
-"""What the streams of Hugging Face's `datasets` need beyond any other's."""
+"""The special handling that the streams of Hugging Face's `datasets` need."""
 
 from __future__ import annotations
 
@@ -20,17 +20,24 @@ def is_stream(dataset: Any) -> bool:
 
 
 def first_state(stream: Any) -> Any:
-    """One that the user has loaded shows in `state_dict` only once it is read."""
+    """Returns the state that the user has loaded, which `state_dict` shows only after a read."""
     return stream._starting_state_dict
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
-    """A state leaves that out, so loading it would lose samples."""
+    """Returns whether any stage of the stream shuffles through a buffer.
+
+    A state leaves the buffer out, so loading it would lose samples.
+    """
     return any(map(_is_buffer, _stages(dataset)))
 
 
 def past_finished_shards(before: Any, after: Any, count: int) -> Any:
-    """A state at the end of a shard would have all of it read again. `count` samples lie between."""
+    """Returns the state `before`, moved on to the next file shard wherever one had just ended.
+
+    A state at the end of a shard would have all of it read again. `after` is the state `count`
+    samples later.
+    """
     if not (isinstance(before, dict) and isinstance(after, dict)):
         return before
     is_next = "shard_idx" in before and after.get("shard_idx") == before["shard_idx"] + 1
@@ -40,7 +47,7 @@ def past_finished_shards(before: Any, after: Any, count: int) -> Any:
 
 
 def seed_shuffles(dataset: Any, derive: Derive) -> None:
-    """Gives a seed to those that got none. They have shuffled their shards already."""
+    """Seeds the shuffles that were given no seed, and redoes their shuffle of the file shards."""
     for number, stage in reversed(list(enumerate(_stages(dataset)))):
         seeds = getattr(getattr(stage, "generator", None), "bit_generator", None)
         entropy = getattr(getattr(seeds, "seed_seq", None), "entropy", None)
@@ -55,7 +62,7 @@ def seed_shuffles(dataset: Any, derive: Derive) -> None:
 
 
 def _sort_shards(stage: Any) -> str:
-    """Returns what tells it from other stages in any process."""
+    """Sorts a stage's file shards, and returns text that identifies the stage in any process."""
     if hasattr(stage, "kwargs"):
         lists = {name: it for name, it in stage.kwargs.items() if isinstance(it, list)}
         size = max(map(len, lists.values()), default=0)
@@ -76,7 +83,7 @@ def _name_of(shard: Any) -> str:
 
 
 def _stages(dataset: Any) -> Iterator[Any]:
-    """Also those of a stream that another dataset holds."""
+    """Yields the stages of a stream, and also those of a stream that another dataset holds."""
     for stream in filter(is_stream, reachable([dataset]) if _MODULE in sys.modules else ()):
         waiting = [getattr(stream, "_ex_iterable", None)]
         while waiting:

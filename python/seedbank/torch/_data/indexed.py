@@ -18,6 +18,8 @@ from seedbank.torch._data.sources import Epoch, Loaded, Piece, Request, Source, 
 
 
 class _Task(NamedTuple):
+    """Tells a worker to load one slot. A probe loads it twice, to see whether the results agree."""
+
     epoch: Epoch
     step: int
     position: int
@@ -28,15 +30,17 @@ class _Task(NamedTuple):
 
 @dataclasses.dataclass
 class Indexed(Source):
+    """Loads a dataset with indices, in seedbank's order or in a sampler's."""
+
     shuffles: bool
     sampler: dataclasses.InitVar[Iterable[Any] | None]
-    """It lists batches if there is no `batch_size`."""
+    """The user's sampler. It is a batch sampler if there is no `batch_size`."""
 
     def __post_init__(self, sampler: Iterable[Any] | None) -> None:
         self._sampler = None if sampler is None else Sampler(self, sampler)
         self._held = HeldGenerators(self.dataset, self.collate)
         self._listing: Listing | None = None
-        self._told: int | None = None
+        self._told_epoch: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sampler": None, "_listing": None}
@@ -85,10 +89,10 @@ class Indexed(Source):
     def __getitem__(self, task: _Task) -> Piece:
         if not (task.is_wanted or task.is_probe):
             return Piece(None)
-        if self._told != task.epoch.number:
+        if self._told_epoch != task.epoch.number:
             self.tell(self.dataset, task.epoch)
             self._held.look_again()
-            self._told = task.epoch.number
+            self._told_epoch = task.epoch.number
         loaded, probe = self._load(task), []
         if task.is_probe:
             probe.append(fingerprint_of_object(loaded.batch))

@@ -10,14 +10,16 @@ T = TypeVar("T")
 
 
 def share(slots: int, member: int, members: int) -> range:
-    """Consecutive slots, so that a rank can add most of its own before it meets the others."""
+    """Returns a member's slots, which are consecutive so that it can add most of them by itself."""
     return range(-(-slots * member // members), -(-slots * (member + 1) // members))
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """Says how many slots a step has, and which of them each member computes."""
+
     slots: int
-    """In a full step."""
+    """The number of slots in a full step."""
     member: int
     members: int
     is_lockstep: bool = False
@@ -25,7 +27,10 @@ class Layout:
     limit: int | None = None
     """The most slots that an epoch may have."""
     is_dealt_round: bool = False
-    """For a sharded model, whose ranks meet in every pass and so need consecutive slots in each."""
+    """Whether the slots are dealt round-robin.
+
+    The ranks of a sharded model meet in every pass, and so need consecutive slots in each.
+    """
 
     @property
     def is_group(self) -> bool:
@@ -33,31 +38,39 @@ class Layout:
         return world.membership() == (self.member, self.members)
 
     def gather(self, value: T) -> list[T]:
-        """Every member's, if they are a group, and otherwise this one's."""
+        """Returns every member's value if they are a group, and otherwise only this one's.
+
+        In a group, every rank must call it.
+        """
         return world.gather(value) if self.is_group else [value]
 
     def share(self, slots: int) -> range:
+        """Returns this member's slots in a step that has so many."""
         if self.is_dealt_round:
             return range(self.member, slots, self.members)
         return share(slots, self.member, self.members)
 
     def passes(self, slots: int) -> int:
-        """How many slots the busiest rank has."""
+        """Returns how many slots the busiest rank has in a step that has so many."""
         return -(-slots // self.members)
 
     def working(self, slots: int, number: int) -> list[bool]:
-        """For each rank, whether its pass of that number is for a slot of its own."""
+        """Returns, for each rank, whether its pass of that number is for a slot of its own."""
         others = (dataclasses.replace(self, member=it) for it in range(self.members))
         return [number < len(it.share(slots)) for it in others]
 
     def to_load(self, slots: int) -> list[int]:
+        """Returns this member's slots, and then one for a spare pass if lockstep needs that."""
         own = self.share(slots)
         needs_spare = self.is_lockstep and len(own) < self.passes(slots)
         return [*own, *[min(own.stop, slots - 1)] * needs_spare]
 
 
 def why_not_resumable(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """Each has `slots`, and `batch_size` and `epoch_slots` where those are known."""
+    """Returns why a checkpoint's layout does not fit this job's, or None if it does.
+
+    Each has `slots`, and `batch_size` and `epoch_slots` where those are known.
+    """
     are_sized = saved["batch_size"] and now["batch_size"]
     before, after = (it["slots"] * (it["batch_size"] if are_sized else 1) for it in (saved, now))
     if before != after:

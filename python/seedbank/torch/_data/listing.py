@@ -17,13 +17,17 @@ from seedbank.torch._data.sources import Epoch
 
 @dataclasses.dataclass
 class Listed:
+    """Holds the indices of one step's slots, and links to the next step once that is listed."""
+
     step: int
     batches: list[tuple[int, Sequence[Any]]]
-    """Each has the position of its first sample in the epoch, and its indices."""
+    """Gives each slot's indices, after the position of its first sample in the epoch."""
     following: Listed | None = None
 
 
 class Listing:
+    """Groups a sampler's items into the steps of one epoch, and makes bookmarks among them."""
+
     def __init__(
         self, sampler: Sampler, epoch: Epoch, layout: Layout, on_other_state: Callable[[], None]
     ) -> None:
@@ -36,13 +40,17 @@ class Listing:
         self._at_top = states_of(sampler.layers)
         self._at_end: list[Any] | None = None
         self._trial: dict[str, Any] | None = None
-        """A step, with the states around it. It shows whether a state holds the sampler's place."""
+        """Holds a step and the states around it, to test if a state has the sampler's place."""
 
     def close(self) -> None:
-        """Before the sampler goes on to another listing, which its bookmarks must not see."""
+        """Keeps the sampler's present states for this listing's bookmarks.
+
+        Call it before the sampler goes on to another listing, which these bookmarks must not see.
+        """
         self._at_end = states_of(self._sampler.layers)
 
     def steps(self, start: int, bookmark: dict[str, Any] | None) -> Iterator[Listed]:
+        """Yields the steps from `start` on, after using the bookmark to put the sampler back."""
         listed = []
         if bookmark and bookmark["epoch"] < self._epoch.number:
             self._finish_earlier(bookmark)
@@ -51,7 +59,10 @@ class Listing:
         return (it for it in itertools.chain(listed, iter(self._list, None)) if it.step >= start)
 
     def bookmark(self, trained: Listed) -> dict[str, Any]:
-        """It has the steps that were listed ahead, since a hook may have steered the sampler since."""
+        """Returns the bookmark for a resume after the step `trained`.
+
+        It includes the steps that were listed ahead, as a hook may have steered the sampler since.
+        """
         listed, later = [trained.batches], trained.following
         while later:
             listed, later = [*listed, later.batches], later.following
@@ -96,12 +107,15 @@ class Listing:
         return self._last
 
     def _left(self, step: int) -> int:
-        """Slots from that step on, or more than a step has if there is no limit."""
+        """Returns the slots left from that step on, or without a limit, more than a step has."""
         layout = self._layout
         return layout.slots + 1 if layout.limit is None else layout.limit - step * layout.slots
 
     def _finish_earlier(self, bookmark: dict[str, Any]) -> None:
-        """A state that was loaded may wait for the next `__iter__`, where it would skip samples."""
+        """Lists the rest of the bookmark's epoch, which is an earlier one than this.
+
+        Otherwise a state that was loaded may wait for the next `__iter__`, and skip samples there.
+        """
         is_steered = bookmark["states"] and _differ(bookmark["states"]["now"], self._at_top)
         if bookmark["digest"] and not is_steered:
             epoch = self._epoch._replace(number=bookmark["epoch"])
@@ -134,6 +148,7 @@ class Listing:
         return listed
 
     def _passes_trial(self) -> bool:
+        """Returns whether loading the trial's state makes the sampler repeat the trial's items."""
         trial = self._trial
         if not (trial and self._sampler.is_lazy and _differ(trial["before"], trial["after"])):
             return False

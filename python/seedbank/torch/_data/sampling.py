@@ -17,16 +17,18 @@ from seedbank.torch._data.bookmarks import is_stateful, load_states, states_of
 from seedbank.torch._data.sources import Epoch, Source
 
 _CHUNK = 1024
-"""A sampler gets a new scope after this many items, so it is part of what the draws follow from."""
+"""A sampler gets a new scope after this many items, so changing it would change the draws."""
 
 
 def nested(sampler: Any) -> list[Any]:
-    """A batch sampler holds another."""
+    """Returns a sampler and those inside it, outermost first. A batch sampler holds another."""
     inner = getattr(sampler, "sampler", None)
     return [sampler] if inner is None else [sampler, *nested(inner)]
 
 
 class Sampler:
+    """Holds a user's sampler, with the generators and the epoch counters that were found in it."""
+
     def __init__(self, source: Source, sampler: Any) -> None:
         self.source = source
         self.layers = nested(sampler)
@@ -34,7 +36,10 @@ class Sampler:
         self.held = HeldGenerators(*self.layers)
         self.is_stateful = any(map(is_stateful, self.layers))
         self.is_lazy = True
-        """Otherwise it draws from a generator that cannot be paused, and gives a chunk at a time."""
+        """Whether items are taken only as needed.
+
+        A sampler that draws from a generator that cannot be paused gives a chunk at a time.
+        """
 
     def count_slots(self) -> int | None:
         return self.source.slots_for(self.layers[0])
@@ -48,6 +53,8 @@ class Sampler:
             return self.count_slots()
 
     def is_repeatable(self, epoch: Epoch) -> bool:
+        """Returns whether listing the epoch's start twice gives one order, and sets `is_lazy`."""
+
         def start(at_once: int) -> str | None:
             items = Items(self, epoch)
             sizes = [at_once, at_once, _CHUNK - 2 * at_once] if at_once < _CHUNK else [_CHUNK]
@@ -64,7 +71,7 @@ class Sampler:
 
 
 class Items:
-    """A sampler's items in one epoch. Its draws go on from one `take` to the next."""
+    """Reads a sampler's items in one epoch. The draws go on from one `take` to the next."""
 
     def __init__(self, sampler: Sampler, epoch: Epoch) -> None:
         self.is_over = False
@@ -72,19 +79,21 @@ class Items:
         self._epoch = epoch
         self._count = 0
         self._carried: dict[str, bytes] = {}
-        """The generators that have drawn in this chunk."""
+        """Holds the states of the generators that have drawn in this chunk."""
         self._iterator: Iterator[Any] | None = None
         self._waiting: list[Any] = []
 
     def place(self) -> dict[str, Any]:
+        """Returns how many items have been taken and where the draws have got to, for `go_to`."""
         return {"count": self._count - len(self._waiting), "carried": self._carried}
 
     def go_to(self, place: dict[str, Any]) -> None:
-        """Where the sampler's own state has put it."""
+        """Continues from `place`, where loading the sampler's own state has already put it."""
         self._count, self._carried, self.is_over = place["count"], place["carried"], False
         self._iterator = itertools.chain.from_iterable(self._sampler.layers[:1])
 
     def tell(self) -> None:
+        """Tells the sampler which epoch this is, without taking an item."""
         with self._scope():
             self._tell()
 
@@ -93,6 +102,7 @@ class Items:
             self.take(min(count - start, _CHUNK))
 
     def take(self, count: int) -> list[Any]:
+        """Returns the next `count` items, or fewer at the end of the epoch."""
         while len(self._waiting) < count and not self.is_over:
             room = _CHUNK - self._count % _CHUNK
             self._pull(min(room, count - len(self._waiting)) if self._sampler.is_lazy else room)
@@ -150,5 +160,8 @@ class Items:
 
 
 def _seed_anew(seed_with: Any, within: int, seed: int) -> None:
-    """A generator behind a function cannot be paused, and must not repeat its draws."""
+    """Seeds a generator that is behind a function, differently at each place in a chunk.
+
+    Such a generator cannot be paused, and must not repeat its draws.
+    """
     seed_with((seed + within * 0x9E3779B1) % 2**32)

@@ -18,11 +18,11 @@ from seedbank.torch._records.checksum import Checksum
 
 _CHEAP_SECONDS = 0.002
 _PAUSE = 20
-"""After a state that took longer to copy, a shard reads this many times as long without a mark."""
+"""After a state that was slow to copy, a shard goes this many times as long without a mark."""
 
 
 class Mark(NamedTuple):
-    """A place from which a shard can be read again, and what must come out there."""
+    """Holds a place from which a shard can be read again, and what must come out there."""
 
     batch: int
     samples: int
@@ -30,19 +30,21 @@ class Mark(NamedTuple):
     generators: int
     awake: list[int]
     opening: tuple[int, str | None]
-    """Of the epoch's first batch, as it is read and as it is collated."""
+    """Holds the checksum of the epoch's first batch as read, and its fingerprint as collated."""
     states: list[Any] | None
-    """Of the dataset and of its iterator, just before that batch."""
+    """Holds the states of the dataset and of its iterator, just before that batch."""
 
 
 class Batch(NamedTuple):
+    """Holds a batch's samples before they are collated, and its mark if it has one."""
+
     number: int
     samples: list[Any]
     mark: Mark | None
 
 
 class Shard:
-    """In one epoch."""
+    """Reads one slot's share of a split stream, or all of an unsplit stream, in one epoch."""
 
     def __init__(
         self,
@@ -71,7 +73,10 @@ class Shard:
         self._opening: tuple[int, str | None] = 0, None
 
     def go_on_from(self, top: Any, unread: Any, *, is_first: bool) -> None:
-        """`top` is the state that the epochs before have left, and `unread` the one before them."""
+        """Makes reads start from `top`, the dataset's state as the earlier epochs have left it.
+
+        `unread` is its state before any epoch was read.
+        """
         self._top, self._unread = None, unread
         if not is_first:
             # One that starts again by itself would take that state for a place to skip to.
@@ -80,14 +85,14 @@ class Shard:
         self._top = top
 
     def read(self, start: int, mark: Mark | None, every: int) -> Iterator[Batch]:
-        """From batch `start` on. Each `every`th may have a mark for a resume after it."""
+        """Yields the batches from `start` on. Each `every`th may have a mark for a later resume."""
         batches = self._from(start, mark, every)
         if not (self._is_hugging_face and self._can_seek and every == 1):
             return batches
         return self._with_later_marks(batches)
 
     def _with_later_marks(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Only the next batch shows that one of its files has ended."""
+        """Gives each batch the next one's mark, since only that shows that a file has ended."""
         current = next(batches, None)
         while current:
             mark = (following := next(batches, None)) and following.mark
@@ -116,13 +121,20 @@ class Shard:
                 return
 
     def _differs(self, batch: Batch, mark: Mark) -> bool:
-        """Samples may hold a time or a path that the collator drops. The first batch shows that."""
+        """Returns whether the batch has other samples than it had when the mark was made.
+
+        Samples may hold a time or a path that the collator drops. If the epoch's first batch
+        differs as read, only its collated form is compared.
+        """
         if self._opening[0] != mark.opening[0]:
             return self._opening[1] != mark.opening[1]
         return int(Checksum(batch.samples)) != mark.samples
 
     def _sought(self, mark: Mark | None, every: int) -> Iterator[Batch] | None:
-        """A state is trusted only if it leads to the batch that followed it before."""
+        """Returns the batches from the mark on, or None if the mark's states cannot be used.
+
+        A state is trusted only if it leads to the batch that followed it before.
+        """
         if not (mark and mark.states and self._can_seek):
             return None
         self._opening = mark.opening
@@ -172,7 +184,10 @@ class Shard:
         return iterator, (batches := self._source.in_batches(iterator)), next(batches, None)
 
     def _open_after_end(self) -> tuple[Any, Iterator[list[Any]], list[Any] | None]:
-        """Its state was that of an epoch which had ended. Some then start again, and some never."""
+        """Opens a dataset whose state is that of an epoch which had ended.
+
+        Some datasets then start again by themselves, and others need their first state back.
+        """
         for state in None, self._unread:
             self._rewind(state)
             with self._keyed(0):
@@ -187,7 +202,7 @@ class Shard:
         return Mark(number, int(Checksum(samples)), generators, awake, self._opening, states)
 
     def _rewind(self, state: Any) -> None:
-        """So that a read does not depend on what this process has read before."""
+        """Resets the dataset, so that a read does not depend on what this process read before."""
         source, epoch = self._source, self._epoch
         if self._is_hugging_face:
             self._dataset.load_state_dict(self._top)
@@ -226,7 +241,7 @@ class Shard:
 
 @contextlib.contextmanager
 def _as_without_workers(is_wanted: bool) -> Iterator[None]:
-    """A stream that finds itself in a worker would split itself again, or shuffle differently."""
+    """Hides the worker from a stream, which would split itself again or shuffle differently."""
     module = torch.utils.data._utils.worker
     info = module._worker_info
     module._worker_info = None if is_wanted else info

@@ -26,27 +26,31 @@ T = TypeVar("T")
 
 
 class Epoch(NamedTuple):
+    """Holds an epoch's number and the seed that its draws follow from."""
+
     seed: int
     number: int
     recorded: Schedule = Schedule()
-    """By the steps' places in the epoch."""
+    """Says which steps are recorded, counting from the start of the epoch."""
 
 
 class Loaded(NamedTuple):
+    """Holds a slot's collated batch, and its contents if the step is recorded."""
+
     batch: Any
     contents: Contents | None
 
 
 class Piece(NamedTuple):
-    """What a task loads."""
+    """Holds what a worker returns for one task."""
 
     loaded: Any
     probe: Sequence[str | None] = ()
-    """Fingerprints of two loads of one slot, which is the same one on every rank."""
+    """Holds the fingerprints of two loads of one slot, which is the same slot on every rank."""
 
 
 class Request(NamedTuple):
-    """To read an epoch from a step on."""
+    """Asks a source to read an epoch from the step `start` on."""
 
     epoch: Epoch
     layout: Layout
@@ -59,53 +63,62 @@ class Request(NamedTuple):
     ahead: int
     """How many tasks the workers take beyond the one that is waited for."""
     on_other_samples: Callable[[], None]
-    """For when the samples at the bookmark are not those that it was made at."""
+    """Is called if the samples at the bookmark are not those that it was made at."""
 
 
 class Taken(NamedTuple):
-    """A rank's part of a step."""
+    """Holds what one rank has loaded for a step. `slots` counts the slots of all ranks."""
 
     slots: int
     loaded: list[Loaded]
-    """Those of `Layout.to_load`."""
+    """Has an entry for each slot that `Layout.to_load` lists."""
     bookmark: Callable[[], dict[str, Any]]
-    """For a resume just after this step."""
+    """Returns the bookmark for a resume just after this step."""
 
 
 @dataclasses.dataclass
 class Source:
+    """Turns a user's dataset into steps. There is a subclass for each kind of dataset."""
+
     dataset: Any
     batch_size: int | None
-    """None if a batch sampler decides."""
+    """The samples in a slot, or None if a batch sampler decides."""
     collate: Callable[[Any], Any]
     drop_last: bool
     reseed: list[Any]
     name: str
 
     def count_slots(self) -> int | None:
-        """In the current epoch, if that is known."""
+        """Returns the number of slots in the current epoch, or None if that is not known."""
         return self.slots_for(self.dataset)
 
     def count_slots_in(self, epoch: Epoch, *, begins: bool) -> int | None:
-        """Some samplers know that only once the epoch `begins`, which costs more to find out."""
+        """Returns the number of slots in that epoch, or None if that is not known.
+
+        Some samplers know it only once the epoch `begins`, which costs more to find out.
+        """
         return self.count_slots()
 
     def most_workers(self, layout: Layout) -> int | None:
+        """Returns the most loader workers that it can use, or None if there is no limit."""
         return None
 
     def restore(self, bookmark: dict[str, Any]) -> None:
-        """Puts back at once what a hook may look at."""
+        """Puts back at once those of a bookmark's states that a hook may look at."""
 
     def why_order_may_change(self, epoch: Epoch) -> str | None:
         return None
 
     def steps(self, request: Request) -> Iterator[Taken]:
+        """Yields this rank's share of each step. It runs in the training process of every rank."""
         raise NotImplementedError
 
     def __getitem__(self, task: Any) -> Piece:
+        """Runs one task, in a loader's worker if there are any."""
         raise NotImplementedError
 
     def slots_for(self, samples: Any) -> int | None:
+        """Returns how many slots `samples` fill, or None if they have no length."""
         try:
             whole, rest = divmod(len(samples), self.batch_size or 1)
         except (TypeError, NotImplementedError):
@@ -118,22 +131,28 @@ class Source:
                 yield batch
 
     def tell(self, dataset: Any, epoch: Epoch) -> None:
+        """Calls the dataset's `set_epoch`, if it has one, inside a scope."""
         if hasattr(dataset, "set_epoch"):
             with self.scope("epoch", epoch, 0):
                 dataset.set_epoch(epoch.number)
 
     def scope(self, stage: str, epoch: Epoch, *place: int, reseed: Any = None) -> Scope:
+        """Returns the scope for a stage of loading, such as "data", at a place in the epoch."""
         private = [libraries.reseedable(it) for it in (self.reseed if reseed is None else reseed)]
         path: list[str | int] = [f"{self.name}/{stage}", epoch.number, *place]
         return Scope(SimpleNamespace(value=epoch.seed), path, start_cuda=False, private=private)
 
     def deriving(self, stage: str, epoch: Epoch, *place: int) -> Derive:
+        """Returns a function that derives bits from the same path as `scope` uses."""
         path = _native.Path([f"{self.name}/{stage}", epoch.number, *place])
         return functools.partial(path.derive, epoch.seed)
 
     @contextlib.contextmanager
     def keyed(self, held: HeldGenerators, stage: str, epoch: Epoch, *place: int) -> Iterator[None]:
-        """The scope is innermost, so that `reseed` has the last word."""
+        """Keys the held generators, and opens the stage's scope.
+
+        The scope is innermost, so that `reseed` has the last word.
+        """
         with (
             held.watching(),
             held.keyed(self.deriving(stage, epoch, *place)),
@@ -144,6 +163,7 @@ class Source:
     def load_keyed(
         self, held: HeldGenerators, epoch: Epoch, place: Sequence[int], load: Callable[[], T]
     ) -> T:
+        """Calls `load` with keyed draws, and repeats it if an unkeyed held generator has moved."""
         while True:
             awake = len(held.awake)
             with self.keyed(held, "data", epoch, *place):

@@ -21,12 +21,16 @@ from seedbank.torch._data.shards import Batch, Mark, Shard
 from seedbank.torch._data.sources import Epoch, Loaded, Piece, Request, Source, Taken
 
 Splitter = Callable[[Any, int, int], Any]
-"""Takes the dataset, a shard's number and the number of shards."""
+"""Takes the dataset, a shard's number and the number of shards, and returns that shard."""
 
 
 @dataclasses.dataclass
 class Streamed(Source):
-    """A worker keeps its place in it. So its first task says what to read, and the others go on."""
+    """Loads an iterable dataset.
+
+    A worker keeps its place in the stream. So its first task says what to read, and later tasks
+    only ask for the next piece.
+    """
 
     def __post_init__(self) -> None:
         self._counters = EpochCounters(self.dataset)
@@ -49,7 +53,10 @@ class Streamed(Source):
         raise NotImplementedError
 
     def _state(self) -> Any:
-        """A stream of Hugging Face's has nothing in it but a place, and starts again by itself."""
+        """Returns the dataset's state, or None for a Hugging Face stream.
+
+        Such a stream's state holds nothing but a place, and it starts again by itself.
+        """
         return None if hugging_face.is_stream(self.dataset) else first_state_of(self.dataset)
 
     def _bookmark(
@@ -94,7 +101,10 @@ class Whole(Streamed):
     """Every rank reads all of the stream, in one process, and collates its own slots."""
 
     def most_workers(self, layout: Layout) -> int:
-        """With more, a stream splits itself among them, and its order depends on their number."""
+        """Allows only one worker.
+
+        With more, a stream splits itself among them, and its order depends on their number.
+        """
         return 1
 
     def steps(self, request: Request) -> Iterator[Taken]:
@@ -139,7 +149,7 @@ class Whole(Streamed):
 
 
 class _Read(NamedTuple):
-    """A batch of one shard. They are trained in this order."""
+    """Holds a batch of one shard. Batches are trained in order of number, and then of shard."""
 
     number: int
     shard: int
@@ -149,7 +159,7 @@ class _Read(NamedTuple):
 
 @dataclasses.dataclass
 class Split(Streamed):
-    """Each slot has a shard. Once one has ended the others take its turns, so steps stay full."""
+    """Gives each slot a shard. Once one has ended the others take its turns, so steps stay full."""
 
     split: Splitter
 
@@ -186,7 +196,7 @@ class Split(Streamed):
     def _rounds(
         self, request: Request, marks: Mapping[int, Mark], counts: Mapping[int, int]
     ) -> Iterator[list[_Read]]:
-        """A batch of each shard that has not ended. Only this rank's own come with their samples."""
+        """Yields a batch of each shard that has not ended. Only this rank's come with samples."""
         layout, workers = request.layout, max(request.workers, 1)
         starts = [(it, counts.get(it, 0), marks.get(it)) for it in _own_shards(layout)]
         first = [
@@ -243,12 +253,12 @@ def _opening_of(shard: Shard) -> str | None:
 
 
 def _own_shards(layout: Layout) -> range:
-    """Members that cannot tell each other that a shard has ended must each read them all."""
+    """Returns the shards to read. Members that cannot tell each other of an end must read all."""
     return layout.share(layout.slots) if layout.is_group else range(layout.slots)
 
 
 def _shared(layout: Layout, read: list[_Read]) -> list[_Read]:
-    """With the samples of all ranks, for batches that may be trained on another."""
+    """Fills in the samples of all ranks, for batches that may be trained on another rank."""
     own = {it.shard: it for it in read if it.loaded}
     everyone = {shard: it for theirs in layout.gather(own) for shard, it in theirs.items()}
     return [everyone[it.shard] for it in read]
@@ -262,7 +272,7 @@ def _own_of(layout: Layout, step: list[_Read]) -> list[Loaded]:
 
 
 def _marks_in(request: Request, kind: str) -> tuple[dict[str, Any], dict[int, Mark]]:
-    """The bookmark too, or nothing if it is not for this reading."""
+    """Returns the bookmark and its marks. Both are empty if it does not fit this request."""
     found = request.bookmark or {}
     is_of_epoch = (found.get("epoch"), found.get("kind")) == (request.epoch.number, kind)
     if not is_of_epoch or found["step"] > request.start:
