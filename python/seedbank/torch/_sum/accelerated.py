@@ -11,6 +11,7 @@ from seedbank.torch._sum import updates
 
 
 def check() -> None:
+    """Guards Accelerate's schedulers, and raises `InvalidArgumentError` if it accumulates."""
     if not (accelerate := sys.modules.get("accelerate")):
         return
     _guard_schedulers(accelerate)
@@ -25,7 +26,10 @@ def check() -> None:
 
 @functools.cache
 def _guard_schedulers(accelerate: Any) -> None:
-    """Nothing leads from a model or an optimizer to its scheduler, so the class is asked."""
+    """Makes a prepared scheduler refuse to step once for each rank.
+
+    It patches the class, since nothing leads from a model or an optimizer to its scheduler.
+    """
     kind = accelerate.scheduler.AcceleratedScheduler
     stock = kind.step
 

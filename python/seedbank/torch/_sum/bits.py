@@ -15,12 +15,12 @@ _Pair = tuple[Any, Any]
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether it is a tensor whose bytes are all there is to it."""
+    """Returns whether it is a tensor whose bytes are all there is to it."""
     return torch.is_tensor(tensor) and is_readable(tensor) and tensor.layout == torch.strided
 
 
 def is_laid_out_like(tensor: Any, other: Any) -> bool:
-    """Whether both have no gaps, and store their elements in the same order."""
+    """Returns whether both tensors have no gaps, and store their elements in the same order."""
     formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
     return any(
         tensor.is_contiguous(memory_format=it) and other.is_contiguous(memory_format=it)
@@ -29,7 +29,7 @@ def is_laid_out_like(tensor: Any, other: Any) -> bool:
 
 
 def by_kind(tensors: Iterable[Any]) -> dict[tuple[Any, Any], list[Any]]:
-    """By device and type. torch takes those of one kind in one launch."""
+    """Groups tensors by device and dtype, since torch handles one such group in one launch."""
     kinds = collections.defaultdict(list)
     for tensor in tensors:
         kinds[tensor.device, tensor.dtype].append(tensor)
@@ -37,7 +37,10 @@ def by_kind(tensors: Iterable[Any]) -> dict[tuple[Any, Any], list[Any]]:
 
 
 def differ(pairs: Sequence[_Pair]) -> list[bool]:
-    """Bit for bit, so that a NaN equals itself. Checksums compare a device's, in one wait."""
+    """Returns, for each pair, whether the tensors differ in any bit. So a NaN equals itself.
+
+    Tensors on a device are compared by their checksums, which takes one wait for all of them.
+    """
     there = [it for pair in pairs if not _devices.is_on_host(pair[0]) for it in pair]
     checksums = map(int, checksums_of(there))
     return [
@@ -47,13 +50,14 @@ def differ(pairs: Sequence[_Pair]) -> list[bool]:
 
 
 def copies_of(tensors: Iterable[Any]) -> dict[Any, Any]:
+    """Returns a dict from each tensor to a detached copy of it."""
     copies = {it: torch.empty_like(it, requires_grad=False) for it in tensors}
     _copy([(copy, it.detach()) for it, copy in copies.items()])
     return copies
 
 
 def write(pairs: Iterable[_Pair]) -> None:
-    """The second of each into the first, which others may hold."""
+    """Copies the second tensor of each pair into the first, in place since others may hold it."""
     due = []
     for tensor, value in pairs:
         if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
@@ -88,7 +92,7 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 def is_lent(gradient: Any) -> bool:
-    """Whether the next pass may write to its memory, as the replay of a CUDA graph does."""
+    """Returns whether the next pass may write to the gradient's memory, as a CUDA graph does."""
     if gradient.is_sparse:
         return False
     # These are the graphs of `mode="reduce-overhead"`, which hold their outputs only weakly.

@@ -1,4 +1,4 @@
-"""`DistributedDataParallel`, whose place we take."""
+"""Setting `DistributedDataParallel` aside, since seedbank adds the gradients in its place."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def wrappers_in(model: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def set_aside(wrappers: list[Any]) -> Iterator[None]:
-    """Within the block they add no gradients, copy no buffers and shape no compiled graph."""
+    """Keeps DDP from adding gradients, copying buffers or shaping a compiled graph in the block."""
     with contextlib.ExitStack() as stack:
         for wrapper in wrappers:
             stack.enter_context(wrapper.no_sync())
@@ -28,7 +28,7 @@ def set_aside(wrappers: list[Any]) -> Iterator[None]:
 
 
 def ignored_in(model: Any) -> set[tuple[Any, str]]:
-    """The module and the name of each parameter or buffer that DDP is told to leave alone."""
+    """Returns the module and the name of each parameter or buffer that DDP is told to ignore."""
     ignored = set()
     for owner in model.modules():
         if listed := vars(owner).get("_ddp_params_and_buffers_to_ignore"):
@@ -39,7 +39,7 @@ def ignored_in(model: Any) -> set[tuple[Any, str]]:
 
 
 def ignored_parameter(model: Any) -> str | None:
-    """The name of one that each rank would train by itself."""
+    """Names a trained parameter that DDP ignores, which each rank would train by itself."""
     ignored = {getattr(module, name, None) for module, name in ignored_in(model)}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and (parameter in ignored or _is_marked(parameter)):
@@ -48,7 +48,7 @@ def ignored_parameter(model: Any) -> str | None:
 
 
 def communication_hook(wrappers: list[Any]) -> str | None:
-    """Only DDP's log knows of those that are written in C++."""
+    """Names a communication hook of DDP's, if any. Only DDP's log knows of those written in C++."""
     for wrapper in wrappers:
         if name := wrapper._get_ddp_logging_data().get("comm_hook"):
             return str(name)

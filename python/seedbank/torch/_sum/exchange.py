@@ -22,11 +22,14 @@ _MOST_BUCKET_BYTES = 128 << 20
 _TAG = 0x5EED
 """It keeps our messages apart from the job's own."""
 _DEVICE_BUCKETS = 16
-"""For each partial sum. A device prefers few calls, but half a gradient is then in flight."""
+"""The number of buckets for each partial sum on a device.
+
+A device prefers few calls, but half a gradient is then in flight.
+"""
 
 
 class _Span(NamedTuple):
-    """Some elements of the tensor with that number."""
+    """Names consecutive elements of the tensor with that number."""
 
     number: int
     start: int
@@ -34,11 +37,13 @@ class _Span(NamedTuple):
 
 
 class _Transfer(NamedTuple):
+    """Holds one bucket's calls that are in flight, and their tensors."""
+
     spans: list[_Span]
     calls: list[Any]
     arriving: Any
     leaving: Any
-    """Held until the calls are over."""
+    """The tensor that is sent, which must stay alive until the calls are over."""
 
     def wait(self) -> Any:
         for call in self.calls:
@@ -49,10 +54,11 @@ class _Transfer(NamedTuple):
 def add_across_ranks(
     partial_sums: Sequence[Sequence[Any]], totals: Sequence[Any], slots: int, group: Any
 ) -> None:
-    """Writes `totals`, which are of one type and on one device, and may be partial sums too.
+    """Adds all ranks' partial sums into `totals`. Every rank of the group must call it.
 
-    `partial_sums` has a list like `totals` for each of this rank's subtrees, with None for a
-    gradient that it lacks. All but the last may be in the host's memory.
+    `totals` are of one type and on one device, and may be partial sums too. `partial_sums` has a
+    list like `totals` for each of this rank's subtrees, with None for a gradient that it lacks. All
+    but the last may be in the host's memory.
     """
     exchange = _Exchange(partial_sums, totals, slots, group)
     scattered = map(exchange.scatter, exchange.buckets())
@@ -61,6 +67,8 @@ def add_across_ranks(
 
 
 class _Exchange:
+    """Takes each bucket through its three stages: `scatter`, `add_and_gather` and `unpack`."""
+
     def __init__(
         self, partial_sums: Sequence[Sequence[Any]], totals: Sequence[Any], slots: int, group: Any
     ) -> None:
@@ -111,7 +119,7 @@ class _Exchange:
         return -(-sum(it.length for it in spans) // self._ranks)
 
     def _in_place(self, tensors: Sequence[Any], spans: list[_Span]) -> Any:
-        """The whole bucket, if it lies in one tensor and needs no padding."""
+        """Returns a view of the bucket if it lies in one tensor and needs no padding, or None."""
         is_whole = len(spans) == 1 and spans[0].length % self._ranks == 0
         return _elements(tensors, spans[0]) if is_whole else None
 
@@ -130,7 +138,7 @@ class _Exchange:
 
 
 def _one_ahead(transfers: Iterator[_Transfer]) -> Iterator[_Transfer]:
-    """Yields each only once the next has been started."""
+    """Yields each transfer only once the next has been started."""
     current = next(transfers, None)
     while current:
         following = next(transfers, None)
@@ -139,7 +147,7 @@ def _one_ahead(transfers: Iterator[_Transfer]) -> Iterator[_Transfer]:
 
 
 def _buckets(sizes: Sequence[int], capacity: int, least: int, ranks: int) -> Iterator[list[_Span]]:
-    """A tensor of more than `least` elements has buckets of its own, which need no copying."""
+    """Yields the buckets. A tensor of over `least` elements gets its own, which need no copying."""
     shared: list[_Span] = []
     filled = 0
     for number, size in enumerate(sizes):
@@ -158,7 +166,7 @@ def _buckets(sizes: Sequence[int], capacity: int, least: int, ranks: int) -> Ite
 
 
 def _elements(tensors: Sequence[Any], span: _Span) -> Any:
-    """In the order in which they are stored."""
+    """Returns a flat view of a span's elements in storage order, or None for a missing tensor."""
     if (tensor := tensors[span.number]) is None:
         return None
     return tensor.as_strided([span.length], [1], tensor.storage_offset() + span.start)
@@ -184,9 +192,10 @@ def _all_gather(whole: Any, own_piece: Any, group: Any) -> list[Any]:
 
 
 def _swap(arriving: Sequence[Any], leaving: Sequence[Any], group: Any) -> list[Any]:
-    """By rank. Gloo sends only once the receiver has said that it is ready.
+    """Starts to exchange one tensor with each rank, and returns the calls. Both lists are by rank.
 
-    Its own collective calls queue that word behind their data, so the directions take turns.
+    Gloo sends only once the receiver has said that it is ready. Its own collective calls queue that
+    word behind their data, so with them the two directions would take turns.
     """
     own, names = dist.get_rank(group), dist.get_process_group_ranks(group or dist.group.WORLD)
     others = [*range(own + 1, len(names)), *range(own)]
@@ -197,5 +206,5 @@ def _swap(arriving: Sequence[Any], leaving: Sequence[Any], group: Any) -> list[A
 
 
 def _bytes(tensor: Any) -> Any:
-    """Not every backend moves every type."""
+    """Views a tensor as bytes, since not every backend moves every type."""
     return tensor.view(torch.uint8)

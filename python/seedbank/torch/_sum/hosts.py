@@ -15,12 +15,15 @@ import torch.distributed as dist
 from seedbank._base.log import tell
 
 _MOST_RANKS = 128
-"""Gloo connects every pair."""
+"""Larger groups go through the devices, since Gloo connects every pair of ranks."""
 _TO_CONNECT = datetime.timedelta(seconds=20)
 
 
 class Hosts:
-    """Every rank makes one. Where the hosts cannot connect, it goes through the devices."""
+    """Exchanges small values over Gloo, or through the devices where the hosts cannot connect.
+
+    Every rank makes one, and every rank must make each call.
+    """
 
     def __init__(self, group: Any, device: Any, *, is_host: bool) -> None:
         self._group, self._device = group or dist.group.WORLD, device
@@ -29,7 +32,7 @@ class Hosts:
             self._connect()
 
     def largest(self, numbers: list[int]) -> list[int]:
-        """Of each, over the ranks."""
+        """Returns the maximum of each number over the ranks."""
         found = torch.tensor(numbers, device="cpu")
         if self._gloo:
             options = dist.AllreduceOptions()
@@ -41,7 +44,7 @@ class Hosts:
         return list(found.numpy().tolist())
 
     def gather(self, message: bytes, lengths: list[int]) -> list[bytes]:
-        """Every rank's message. All know the `lengths`."""
+        """Returns every rank's message. Every rank must give the same `lengths`."""
         own = torch.frombuffer(bytearray(message.ljust(max(*lengths, 1))), dtype=torch.uint8)
         rows = own.new_empty(len(lengths), len(own))
         if self._gloo:

@@ -1,4 +1,4 @@
-"""Models whose step cannot be made the same on any ranks."""
+"""Finding the models whose step cannot be made the same on any number of ranks."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from seedbank.torch._sum.sharded import why_not_shard_summable
 
 
 def why_not_summable(model: Any) -> str | None:
+    """Returns why the model's gradients cannot be added in a fixed order, or None if they can."""
     if fsdp_modules(model):
         return why_not_shard_summable(model)
     if is_sharded(model):
@@ -34,7 +35,10 @@ def sync_batch_norm_caveat(model: Any) -> str | None:
 
 
 def running_statistics_caveat(model: Any) -> str | None:
-    """Where the sum is not ours, and so neither are the buffers."""
+    """Describes a module whose running statistics depend on the number of ranks, if there is one.
+
+    It applies where seedbank does not add the gradients, and so does not manage the buffers.
+    """
     for name, module in model.named_modules():
         if getattr(module, "track_running_stats", False) and module.training:
             return (

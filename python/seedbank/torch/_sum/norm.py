@@ -16,15 +16,18 @@ from seedbank.torch._shards import local
 from seedbank.torch._sum.bits import by_kind
 
 _BITS = 21
-"""Of the largest element, so that a square has 42 and a row's sum fits in 64."""
+"""The bits kept of the largest element, so that a square has 42 and a row's sum fits in 64."""
 _ROW = 1 << 17
 _DEVICE_ROWS = 64
-"""At a time. The host takes one, which fits its cache."""
+"""The rows that a device takes at a time. The host takes one, which fits its cache."""
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def clip(gradients: Sequence[Any], max_norm: float, mesh: Any) -> Any:
-    """As `torch.nn.utils.clip_grad_norm_`. `mesh` is the one that they are sharded over, if any."""
+    """Clips the gradients as `torch.nn.utils.clip_grad_norm_` does, and returns their norm.
+
+    `mesh` is the one that they are sharded over, if any. All of its ranks must then call this.
+    """
     held = [local(it) for it in gradients]
     dense = (it.coalesce().values() if it.is_sparse else it for it in held)
     real = [torch.view_as_real(it) if it.is_complex() else it for it in dense if it.numel()]
@@ -64,14 +67,14 @@ def _norm(tensors: list[Any], mesh: Any) -> Any:
 
 
 def _sizes(alike: list[Any]) -> Any:
-    """The largest is that of their largest element."""
+    """Returns magnitudes, of which the largest is that of the tensors' largest element."""
     if _devices.is_on_host(alike[0]):
         return torch.stack([end for it in alike for end in it.aminmax()]).abs()
     return torch.stack(torch._foreach_norm(alike, math.inf))
 
 
 def _in_rows(alike: list[Any]) -> Iterator[Any]:
-    """Their elements, with zeros at the end of a row."""
+    """Yields the tensors' elements in rows. On a device, zeros pad the end of a row."""
     if _devices.is_on_host(alike[0]):
         yield from (row[None] for it in alike for row in it.reshape(-1).split(_ROW))
         return
@@ -88,7 +91,7 @@ def _in_rows(alike: list[Any]) -> Iterator[Any]:
 
 
 def _two_to_the(exponent: Any) -> Any:
-    """Exactly, which `pow` does not promise."""
+    """Returns the power of two exactly, which `pow` does not promise."""
     return ((exponent + 1023) << 52).view(torch.float64)
 
 

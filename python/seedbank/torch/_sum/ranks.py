@@ -19,7 +19,10 @@ from seedbank.torch._sum.hosts import Hosts
 
 
 class Ranks:
-    """torch's own functions for objects would wait for the device, and go by the current one."""
+    """Sends values among the ranks of a group. Every rank must make each call.
+
+    torch's own functions for objects would wait for the device, and would use the current one.
+    """
 
     def __init__(self, model: Any, group: Any, device: Any) -> None:
         """`device` is where the group's messages must be, if not with the model's parameters."""
@@ -35,7 +38,7 @@ class Ranks:
         return self._device or next(self._model.parameters()).device
 
     def copy_first(self, tensor: Any) -> None:
-        """Overwrites it with rank 0's."""
+        """Overwrites the tensor with rank 0's."""
         first = 0 if self.group is None else dist.get_global_rank(self.group, 0)
         dense = tensor.detach().contiguous()
         dist.broadcast(as_bytes(dense), first, group=self.group)
@@ -43,11 +46,11 @@ class Ranks:
             tensor.detach().copy_(dense)
 
     def largest(self, numbers: list[int]) -> list[int]:
-        """Of each, over the ranks."""
+        """Returns the maximum of each number over the ranks."""
         return self._hosts.largest(numbers) if self.count > 1 else numbers
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's value, with its tensors in one message that need not leave the device."""
+        """Returns rank 0's value. Its tensors go in one message that need not leave the device."""
         is_sent = self.own == 0 and value is not None
         description, parts = self._packed(value) if is_sent else (b"", [])
         described, size = self.largest([len(description), sum(map(len, parts))])
@@ -60,7 +63,7 @@ class Ranks:
         return value if is_sent else _Unpacker(description, message).unpack()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in the same way."""
+        """Returns every rank's value. The tensors travel as in `broadcast`."""
         description, parts = self._packed(value)
         own = [len(description) * (it == self.own) for it in range(self.count)]
         *lengths, size = self.largest([*own, sum(map(len, parts))])
@@ -81,13 +84,15 @@ class Ranks:
         return torch.empty(shape, dtype=torch.uint8, device=self.device)
 
     def _packed(self, value: Any) -> tuple[bytes, list[Any]]:
-        """A description, and the parts of the message that has the tensors."""
+        """Returns a pickle of the value without its tensors, and the bytes of each tensor."""
         packer = _Packer(description := io.BytesIO())
         packer.dump(value)
         return description.getvalue(), [it.to(self.device) for it in packer.parts]
 
 
 class _Packer(pickle.Pickler):
+    """Pickles a value, and collects the bytes of its dense tensors separately."""
+
     def __init__(self, description: io.BytesIO) -> None:
         super().__init__(description)
         self.parts: list[Any] = []
@@ -100,6 +105,8 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
+    """Rebuilds a value from `_Packer`'s pickle and the message that holds its tensors."""
+
     def __init__(self, description: bytes, message: Any) -> None:
         super().__init__(io.BytesIO(description))
         self._message = message

@@ -23,6 +23,7 @@ from seedbank.torch._sum.tree import Tree
 
 
 def why_not_shard_summable(model: Any) -> str | None:
+    """Returns why an FSDP2 model's gradients cannot be added in a fixed order, or None."""
     if not hasattr(fsdp_modules(model)[0], "set_custom_reduce_scatter"):
         return "this version of torch is too old, since its FSDP has no set_custom_reduce_scatter"
     trained = [(name, it) for name, it in _sharded_parameters(model) if it.requires_grad]
@@ -35,15 +36,17 @@ def why_not_shard_summable(model: Any) -> str | None:
 
 
 class ShardedSum:
+    """Replaces FSDP2's reduction, so that each rank adds its shard's gradients along the tree."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._modules = fsdp_modules(model)
         self.mesh = next(it.device_mesh for _, it in _sharded_parameters(model) if is_dtensor(it))
         self._trees: dict[tuple[int, int], Tree[PartialSum]] = {}
-        """By module and by its call within a pass, since FSDP reduces after each."""
+        """Has a tree for each module and each call of it in a pass, as FSDP reduces after each."""
         self._calls: collections.Counter[int] = collections.Counter()
         self._pass: tuple[range, int] | None = None
-        """Its slots, and how many the step has."""
+        """Holds the slots of the running pass over all ranks, and how many the step has."""
         self._first_use: object = None
         for number, module in enumerate(self._modules):
             module.set_gradient_divide_factor(1.0)
@@ -63,7 +66,10 @@ class ShardedSum:
 
     @contextlib.contextmanager
     def passing(self, number: int, slots: int) -> Iterator[None]:
-        """Around this rank's pass of that number, in a step of so many slots."""
+        """Wraps this rank's pass of that number, in a step of so many slots.
+
+        It raises `InvalidArgumentError` if the step's passes use different parts of the model.
+        """
         ranks = self.mesh.size()
         self._pass = range(slots)[number * ranks :][:ranks], slots
         self._calls.clear()
@@ -83,7 +89,7 @@ class ShardedSum:
             raise _uneven_use()
 
     def _add(self, module: int, pieces: Any, output: Any) -> None:
-        """`pieces` has a row from each rank. That of a rank with no slot of its own is dropped."""
+        """Adds `pieces`, which has a row from each rank. The row of a spare pass is dropped."""
         if self._pass is None:
             output.copy_(pieces.mean(dim=0))
             return
@@ -105,7 +111,7 @@ class ShardedSum:
 
 
 class _AllToAll:
-    """Has the methods of FSDP's `ReduceScatter`."""
+    """Stands in for FSDP's `ReduceScatter`, and hands every rank's piece to `add`."""
 
     def __init__(self, add: Any) -> None:
         self._add = add
@@ -122,7 +128,10 @@ class _AllToAll:
 
 
 def _reshard(modules: list[Any]) -> None:
-    """After an evaluation, a module may show its whole parameters, which have no gradients."""
+    """Makes the modules show their sharded parameters.
+
+    After an evaluation, a module may show its whole parameters, which have no gradients.
+    """
     for module in modules:
         module.reshard()
 

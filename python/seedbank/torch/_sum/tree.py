@@ -17,13 +17,14 @@ class Tree(Generic[T]):
         self._add = add
 
     def push(self, slots: range, value: T) -> None:
+        """Takes the sum of the next slots, and adds up every subtree that this completes."""
         while self.subtrees and _are_siblings(self.subtrees[-1][0], slots):
             left_slots, left = self.subtrees.pop()
             slots, value = range(left_slots.start, slots.stop), self._add(left, value)
         self.subtrees.append((slots, value))
 
     def total(self) -> T:
-        """Once it has every slot from 0 on."""
+        """Returns the total and empties the tree. Call it once it has every slot from 0 on."""
         _, total = self.subtrees.pop()
         while self.subtrees:
             total = self._add(self.subtrees.pop()[1], total)
@@ -31,7 +32,7 @@ class Tree(Generic[T]):
 
 
 def subtrees_of(slots: range) -> list[range]:
-    """What a tree holds once it has been given these."""
+    """Returns the subtrees that a tree holds once it has been given these slots."""
     tree: Tree[None] = Tree(lambda left, right: None)
     for slot in slots:
         tree.push(range(slot, slot + 1), None)
