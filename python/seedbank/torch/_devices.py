@@ -8,36 +8,41 @@ import torch
 
 
 class Usage(NamedTuple):
+    """Holds the bytes that are allocated on a device, and their peak."""
+
     now: int
     peak: int
 
 
 def is_on_host(tensor: Any) -> bool:
-    """Whether its values can be read without waiting for a queue of work."""
+    """Returns whether the tensor's values can be read without waiting for a queue of work."""
     return bool(tensor.is_cpu)
 
 
 def cuda_queue(device: Any) -> tuple[int, int] | None:
-    """An NVIDIA GPU's index and its current stream."""
+    """Returns an NVIDIA GPU's index and its current stream, or None for any other device."""
     if device.type != "cuda" or torch.version.hip:
         return None
     return device.index, torch.cuda.current_stream(device).cuda_stream
 
 
 def copy_to_host(tensor: Any) -> Any:
-    """On the current stream, and into pinned memory. Nothing waits for it."""
+    """Starts a copy into pinned memory on the current stream, and does not wait for it.
+
+    On a device without streams, it is an ordinary copy.
+    """
     return tensor.to("cpu", copy=True, non_blocking=_has_streams(tensor.device))
 
 
 def mark(device: Any) -> Any:
-    """An event after the work that is queued so far, or none if the host has waited for that."""
+    """Returns an event after the work queued so far, or None if the host has waited for that."""
     if not _has_streams(device):
         return None
     return torch.get_device_module(device).current_stream(device).record_event()
 
 
 def usage(device: Any) -> Usage | None:
-    """In bytes, and none for a device that has no memory of its own."""
+    """Returns the memory in use, or None for a device that has no memory of its own."""
     if not _has_streams(device):
         return None
     stats = torch.get_device_module(device).memory_stats(device)
@@ -45,7 +50,7 @@ def usage(device: Any) -> Usage | None:
 
 
 def capacity(device: Any) -> int:
-    """The most that this process's tensors could take now."""
+    """Returns the most bytes that this process's tensors could take on the device at present."""
     module = torch.get_device_module(device)
     free, total = module.mem_get_info(device)
     share = getattr(module, "get_per_process_memory_fraction", lambda _: 1)(device)

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Hook:
+    """Calls a function with `first` before the hook's arguments. A copy of it does nothing."""
+
     def __init__(self, function: Callable[..., None], *first: Any) -> None:
         self._call = functools.partial(function, *first)
 
@@ -14,5 +16,5 @@ class Hook:
         self._call(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy takes any arguments and does nothing, and it loads without seedbank."""
+        """Pickles as a function that takes any arguments, does nothing and needs no seedbank."""
         return functools.partial, (logging.getLogger().log, logging.NOTSET)

@@ -13,11 +13,15 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def local(tensor: Any) -> Any:
+    """Returns this rank's shard of a `DTensor`, and any other tensor as it is."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def boxes(tensor: Any) -> Iterator[tuple[Sequence[int], Any]]:
-    """Each box of the whole tensor that this rank holds: where it starts, and a view of it."""
+    """Yields the start and a view of each rectangular box of the tensor that this rank holds.
+
+    It raises `ScopeError` if it cannot tell which elements those are.
+    """
     if not is_dtensor(tensor):
         yield [0] * tensor.dim(), tensor
         return
@@ -54,6 +58,6 @@ def is_sharded(model: Any) -> bool:
 
 
 def is_split_opaquely(model: Any) -> bool:
-    """Whether its library keeps to itself which part of a parameter a rank holds."""
+    """Returns whether the model's library hides which part of a parameter a rank holds."""
     kinds = {kind.__name__ for it in model.modules() for kind in type(it).__mro__}
     return bool(kinds & {"FullyShardedDataParallel", "DeepSpeedEngine"})

@@ -1,7 +1,7 @@
 """Keeps what is written to a part of a `DTensor`, as in `weight[padding_idx].zero_()`.
 
-Where an index cuts a sharded dimension, torch returns a gathered copy in place of a view. A write to
-it would be kept on one rank, and lost on more.
+Where an index cuts a sharded dimension, torch returns a gathered copy in place of a view. A write
+to it would be kept on one rank, and lost on more.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from seedbank.torch._shards import is_dtensor, local
 
 
 class GatheredViews:
+    """Tracks the copies that torch returned in place of views, and passes their writes back."""
+
     def __init__(self) -> None:
         self._sources = WeakIdKeyDictionary()
-        """For each copy, the tensor that it should be a view of, and how to take that view."""
+        """Maps each copy to the tensor that it should be a view of, and how to take that view."""
 
     def take(self, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls an operation that returns one view of `tensor`, or several."""
@@ -36,7 +38,10 @@ class GatheredViews:
 
     @contextlib.contextmanager
     def writing(self, arguments: list[Any]) -> Iterator[None]:
-        """Around an operation that writes to these tensors or lists of tensors."""
+        """Wraps an operation that writes to `arguments`, which are tensors or lists of tensors.
+
+        Copies among them are refreshed before it, and written back to their sources after it.
+        """
         written = (it for argument in arguments for it in _each(argument))
         copies = [it for it in written if is_dtensor(it) and it in self._sources]
         for copy in copies:

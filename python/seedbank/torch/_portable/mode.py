@@ -25,19 +25,23 @@ from seedbank.torch._records.words import is_wrapper
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 _Values = tuple[str, float, float]
-"""A distribution and its two parameters."""
+"""Names a distribution and gives its two parameters."""
 _UNIT: _Values = "uniform", 0, 1
 _STANDARD: _Values = "normal", 0, 1
 
 
 @contextlib.contextmanager
 def portable(scope: Scope, root_seed: int, path: Sequence[str | int]) -> Iterator[None]:
+    """Opens `scope`, and replaces torch's random operations within it by portable ones."""
     with scope, _Mode(root_seed, path):
         yield
 
 
 class _Mode(TorchDispatchMode):  # type: ignore[misc]
-    """It sees an operation on a `DTensor` whole, before torch turns it into one on the shard."""
+    """Replaces torch's random operations by portable ones.
+
+    It sees an operation on a `DTensor` whole, before torch turns it into one on the shard.
+    """
 
     def __init__(self, root_seed: int, path: Sequence[str | int]) -> None:
         super().__init__()
@@ -130,6 +134,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
 
 
 def write(fill: _native.PortableFill, bounds: list[Sequence[int]], box: Any) -> None:
+    """Fills one box of a tensor. `bounds` has the whole shape, and the box's start and shape."""
     is_nvidia = box.is_cuda and not torch.version.hip
     if not (box.is_contiguous() and (box.is_cpu or is_nvidia)):
         device = box.device if is_nvidia else "cpu"
@@ -145,12 +150,12 @@ def write(fill: _native.PortableFill, bounds: list[Sequence[int]], box: Any) -> 
 
 
 def _draws_nothing(given: dict[str, Any]) -> bool:
-    """Attention and recurrent layers count as random even where their dropout is off."""
+    """Detects attention and recurrent layers with dropout off, which torch still tags as random."""
     return any(given.get(it) == 0 for it in ("dropout_p", "dropout", "train", "training"))
 
 
 def _may_copy(func: Any) -> bool:
-    """Such as `reshape` and `to`, which get here unsplit in inference mode."""
+    """Detects operations like `reshape` and `to`, which arrive undecomposed in inference mode."""
     return bool(func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
 
 

@@ -14,7 +14,10 @@ _NAMED_SAMPLES = 256
 
 
 class Contents:
-    """Only the indices and the batch are compared, since a collator may drop part of a sample."""
+    """Holds a slot's indices and the checksums of its batch and samples, for the slot's record.
+
+    Only the indices and the batch are compared, since a collator may drop part of a sample.
+    """
 
     def __init__(
         self, batch: Any, indices: Sequence[Any] = (), samples: Sequence[Any] = ()
@@ -27,20 +30,24 @@ class Contents:
     def collating(
         cls, collate: Callable[[Any], Any], indices: Sequence[Any], samples: Any
     ) -> tuple[Any, Contents]:
-        """The samples are read first, since a collator may change them."""
+        """Collates the samples, and returns the batch and its contents.
+
+        The samples' checksums are taken first, since a collator may change them.
+        """
         is_list = isinstance(samples, list | tuple) and len(samples) == len(indices)
         each = samples if is_list else [None] * len(indices)
         checksums = checksums_of(each[:_NAMED_SAMPLES])
         batch = collate(samples)
         return batch, cls(batch, indices, checksums)
 
-    def add_to(self, place: tuple[str, int, int, int], part: _native.StepRecord) -> None:
+    def add_to(self, place: tuple[str, int, int, int], record: _native.StepRecord) -> None:
+        """Adds these contents to a step's record, as the data of the slot at `place`."""
         are_numbers = all(it.isdecimal() and len(it) < 20 for it in self._indices)
         samples = ([*map(int, self._indices)], []) if are_numbers else ([], self._indices)
-        part.add_data(place, int(self.checksum), samples, [*map(int, self._samples)])
+        record.add_data(place, int(self.checksum), samples, [*map(int, self._samples)])
 
     def of_samples(self) -> int:
-        """A checksum that the collator has no part in."""
+        """Returns a checksum of the indices and samples, which the collator has no effect on."""
         return int(Checksum([self._indices, [*map(int, self._samples)]]))
 
 

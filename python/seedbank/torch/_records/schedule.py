@@ -12,16 +12,16 @@ from seedbank.errors import InvalidArgumentError
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The default has no steps."""
+    """Answers `step in schedule` for the steps that are recorded. By default there are none."""
 
     every: int = 0
     traced: frozenset[int] = frozenset()
     first: int = 0
-    """The step that is asked for as 0."""
+    """The job's step that is meant when step 0 is asked for."""
 
     @classmethod
     def of(cls, every: int) -> Schedule:
-        """Every so many steps, and those that SEEDBANK_TRACE lists."""
+        """Returns a schedule of every `every`th step, and the steps that SEEDBANK_TRACE lists."""
         listed = os.environ.get("SEEDBANK_TRACE", "")
         if not re.fullmatch(r"[0-9,\s]*", listed):
             raise InvalidArgumentError(

@@ -1,7 +1,7 @@
 """The sums of many tensors, which a device computes together and hands over in one copy.
 
-The sums of a `DTensor` are those of the whole tensor. Each rank adds up the words that it holds, each
-at its own place, and the ranks add their results.
+The sums of a `DTensor` are those of the whole tensor. Each rank adds up the words that it holds,
+each at its own place, and the ranks add their results.
 """
 
 from __future__ import annotations
@@ -23,9 +23,10 @@ from seedbank.torch._shards import boxes, local
 
 
 class Tally:
-    """Call `compute` before a tensor that it was given can change, and `send_for` at the end.
+    """Collects the sums of many tensors, so that each device hands them over in one copy.
 
-    To one that `sees_whole`, every rank gives the same `DTensor`s in the same order.
+    Call `compute` before a tensor that it was given can change, and `send_for` at the end. If it
+    `sees_whole`, every rank must give it the same `DTensor`s in the same order.
     """
 
     def __init__(self, *, sees_whole: bool = False) -> None:
@@ -33,7 +34,7 @@ class Tally:
         self._columns: dict[tuple[Any, ...], _Column] = {}
 
     def sums_of(self, tensor: Any) -> list[SupportsInt]:
-        """One for each block. Those of a tensor on the host are plain numbers."""
+        """Returns a sum for each block of the tensor. On the host, they are plain numbers."""
         if tensor.layout != torch.strided:
             return self._sums_of_copy(tensor.detach().to_dense())
         blocks = words.count_blocks(tensor)
@@ -42,6 +43,7 @@ class Tally:
         return self._column(tensor).add([(tensor, 0)], blocks)
 
     def sums_of_whole(self, tensor: Any) -> list[SupportsInt]:
+        """Returns a sum for each block of a whole `DTensor`. All ranks of its mesh call it."""
         if not all(it.is_replicate() or _is_by_rows(it) for it in tensor.placements):
             return self._sums_of_copy(tensor.detach().full_tensor())
         row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
@@ -51,7 +53,7 @@ class Tally:
         return column.add(pieces, words.count_blocks(tensor))
 
     def number(self, tensor: Any) -> Callable[[], float]:
-        """The present value of a tensor that has one element."""
+        """Captures the value of a tensor of one element, and returns a function that gives it."""
         if _devices.is_on_host(tensor):
             return functools.partial(float, tensor.item())
         real, whole = ("float64", "int64") if tensor.itemsize == 8 else ("float32", "int32")
@@ -60,19 +62,21 @@ class Tally:
         return lambda: float(np.array(int(sent), whole).view(real))
 
     def compute(self) -> None:
+        """Computes the pending sums, or queues that on a device. The tensors may then change."""
         for column in self._columns.values():
             column.compute()
 
     def send_for(self) -> None:
-        """Nothing can be added after this, and `int` of a sum waits for the copy."""
+        """Starts the copy to the host, which `int` of a sum waits for. Add nothing after this."""
         for column in self._columns.values():
             column.send_for()
 
     def has_arrived(self) -> bool:
+        """Returns whether the copy has finished, so that reading a sum will not wait."""
         return all(it.has_arrived() for it in self._columns.values())
 
     def _sums_of_copy(self, copy: Any) -> list[SupportsInt]:
-        """At once, since many would fill the device."""
+        """Sums a temporary copy at once, since keeping many copies would fill the device."""
         sums = self.sums_of(copy)
         self.compute()
         return sums
@@ -85,7 +89,7 @@ class Tally:
 
 
 class _Column:
-    """The numbers that one device computes, and that the same ranks add."""
+    """Holds the numbers that one device computes, and that the same ranks add."""
 
     def __init__(self, device: Any, is_host: bool, mesh: Any, across: tuple[int, ...]) -> None:
         self._device, self._is_host = device, is_host
@@ -139,6 +143,8 @@ class _Column:
 
 @dataclasses.dataclass(frozen=True)
 class Sum:
+    """Stands for a sum that may still be on its device. `int` waits for it."""
+
     column: _Column
     place: int
 
@@ -146,7 +152,7 @@ class Sum:
         return self.column.values[self.place]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A loader's worker sends the number."""
+        """Pickles as the plain number, which is what a loader's worker sends."""
         return int, (int(self),)
 
 

@@ -20,7 +20,7 @@ from seedbank.errors import SeedbankError
 from seedbank.torch import _devices
 
 _SIDE = 2048
-"""Words in a row, and rows in a block."""
+"""The number of words in a row, and of rows in a block."""
 _ROW_BYTES = 4 * _SIDE
 _BLOCK_BYTES = _ROW_BYTES * _SIDE
 _KEYS = hashlib.shake_128(b"seedbank checksum 1").digest(12 * _SIDE)
@@ -29,17 +29,17 @@ _ROW_KEYS = np.frombuffer(_KEYS[4 * _SIDE :], np.int64) | np.int64(1)
 
 
 class Stretch(NamedTuple):
-    """Consecutive bytes of a tensor, which may be all of them."""
+    """Holds consecutive bytes of a tensor, which may be all of them."""
 
     data: Any
     offset: int
     """How many bytes of the tensor come before them."""
     first_sum: int
-    """The place, among the sums, of that of the tensor's first block."""
+    """The index, among all the sums, of the sum of the tensor's first block."""
 
 
 def as_bytes(tensor: Any) -> Any:
-    """In the order of its indices. They are its own memory where that is laid out so."""
+    """Returns a tensor's bytes in index order. They share its memory if that is laid out so."""
     plain = _in_order(tensor.detach())
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8)
 
@@ -49,6 +49,7 @@ def count_blocks(tensor: Any) -> int:
 
 
 def sums_on_cpu(stretches: Sequence[Stretch], count: int) -> list[int]:
+    """Returns the `count` block sums that the stretches add up to, as signed 64-bit numbers."""
     sums = [0] * count
     for place, words, first_row in _terms(stretches):
         # `Tensor.numpy` would forbid resizing the storage for good, which offloading relies on.
@@ -58,7 +59,7 @@ def sums_on_cpu(stretches: Sequence[Stretch], count: int) -> list[int]:
 
 
 def sums_on_device(stretches: Sequence[Stretch], count: int, device: Any) -> Any:
-    """A tensor that stays there. Nothing waits for it."""
+    """Returns the block sums as a tensor that stays on the device. Nothing waits for it."""
     sums = torch.zeros(count, dtype=torch.int64, device=device)
     direct: list[Stretch] = []
     others: list[Stretch] = []
@@ -73,12 +74,12 @@ def sums_on_device(stretches: Sequence[Stretch], count: int, device: Any) -> Any
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Anything done to one, such as a `DTensor`, runs its library's code."""
+    """Returns whether any operation on the tensor runs its library's code, as with a `DTensor`."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _has_memory(tensor: Any) -> bool:
-    """A shard may be a wrapper, and offloading takes a tensor's memory away."""
+    """Returns whether its memory can be read. A shard may be a wrapper, and offloading frees it."""
     return not is_wrapper(tensor) and tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
@@ -99,7 +100,7 @@ def _add_with_kernel(stretches: Sequence[Stretch], sums: Any) -> None:
 
 
 def _add_with_torch(stretches: Sequence[Stretch], sums: Any) -> None:
-    """This takes several operations and 32 MiB of spare memory for a block."""
+    """Adds without our kernel, which takes several operations and 32 MiB of memory for a block."""
     column_keys, row_keys = _keys_on(sums.device)
     wide_keys = column_keys.long() & 0xFFFF_FFFF
     for place, words, first_row in _terms(stretches):
@@ -111,7 +112,10 @@ def _add_with_torch(stretches: Sequence[Stretch], sums: Any) -> None:
 
 @functools.cache
 def _has_kernel(device: Any) -> bool:
-    """One that gives the CPU's answer, on whole rows and on ragged ones across a block's end."""
+    """Returns whether our kernel runs on the device and gives the CPU's answer.
+
+    It is tried on whole rows, and on ragged ones across a block's end.
+    """
     if not _devices.cuda_queue(device):
         return False
     data = torch.frombuffer(bytearray(_KEYS * 4), dtype=torch.uint8)
@@ -128,7 +132,7 @@ def _has_kernel(device: Any) -> bool:
 
 
 def _terms(stretches: Sequence[Stretch]) -> Iterator[tuple[int, Any, int]]:
-    """The place of a block's sum, some of its words, and the row at which those begin."""
+    """Yields the index of a block's sum, some of its words, and the row at which those begin."""
     for tensor, offset, first_sum in stretches:
         data = as_bytes(tensor)
         while len(data):
@@ -147,7 +151,7 @@ def _in_order(tensor: Any) -> Any:
 
 
 def _as_words(data: Any) -> Any:
-    """Padded with zeros."""
+    """Returns bytes as 32-bit words, padded with zeros."""
     if len(data) % 4 or data.storage_offset() % 4 or data.data_ptr() % 4:
         data = torch.cat([data, data.new_zeros(-len(data) % 4)])
     return data.view(torch.int32)
