@@ -1,4 +1,4 @@
-"""A job's part in `seedbank check` and `seedbank replay`, which run a few steps in a scratch folder."""
+"""A job's side of `seedbank check` and `replay`, which run a few steps in a scratch folder."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ class DryRunOver(BaseException):
 
 @dataclasses.dataclass(frozen=True)
 class DryRun:
-    """As `src/cli/dry_run.rs` has it. Steps are counted as done."""
+    """Holds what the command asks of the job, and mirrors `DryRun` in `src/cli/dry_run.rs`.
+
+    A step number here counts the steps that are done.
+    """
 
     folder: str
     stop_after: int
@@ -27,15 +30,16 @@ class DryRun:
     replayed: str | None = None
     """The folder of a job whose last checkpoint before the last step is to be resumed."""
     history: str | None = None
-    """That job's."""
+    """The history of the job that is replayed."""
 
     @classmethod
     def current(cls) -> DryRun | None:
+        """Returns the dry run that SEEDBANK_DRY_RUN describes, or None in an ordinary job."""
         asked = os.environ.get("SEEDBANK_DRY_RUN")
         return cls(**json.loads(asked)) if asked else None
 
     def saves_after(self, step: int, most_steps: float) -> bool:
-        """A job that is shorter than the dry run saves in its own middle."""
+        """Returns whether to save after this step. A job shorter than the dry run saves midway."""
         return self.save_after is not None and step == max(min(self.save_after, most_steps // 2), 1)
 
     def stop_if_over(self, step: int) -> None:
@@ -43,10 +47,14 @@ class DryRun:
             raise DryRunOver
 
     def may_resume(self, step: int, history: str | None) -> bool:
+        """Returns whether a replay can start from a checkpoint of that step and history."""
         return step < self.stop_after and history in (None, self.history)
 
     def report(self, **facts: object) -> None:
-        """To the command. An empty answer says that a trainer has started, and replaces none."""
+        """Writes the answer that the command reads.
+
+        An empty answer says that a trainer has started, and never replaces an earlier one.
+        """
         Path(self.folder).mkdir(parents=True, exist_ok=True)
         file = Path(self.folder, "answer.json")
         with contextlib.suppress(FileExistsError), file.open("w" if facts else "x") as answer:
@@ -55,7 +63,10 @@ class DryRun:
 
 @contextlib.contextmanager
 def ending_early(dry_run: DryRun | None) -> Iterator[None]:
-    """Around a training. The trainer then ends the process, since the script would go on to save."""
+    """Wraps a training, so that `DryRunOver` ends it and a refusal is reported to the command.
+
+    The trainer then ends the process, since the script would go on to save.
+    """
     if not dry_run:
         yield
         return

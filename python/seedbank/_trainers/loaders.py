@@ -21,6 +21,7 @@ _WORKER_OPTIONS = (
 
 
 def why_not_readable(loader: Any) -> str | None:
+    """Returns why seedbank cannot take this loader's place, or None if it can."""
     methods = "__iter__", "_get_iterator"
     if any(getattr(type(loader), it, None) is not getattr(data.DataLoader, it) for it in methods):
         return f"the training data is a {type(loader).__name__}, not one plain torch DataLoader"
@@ -31,14 +32,17 @@ def why_not_readable(loader: Any) -> str | None:
 
 
 def is_unshuffled(loader: Any) -> bool:
-    """Whether it has the sampler that a `DataLoader` gets when nobody asks for one."""
+    """Returns whether it has the sampler that a `DataLoader` gets when nobody asks for one."""
     owner = loader if loader.batch_sampler is None else loader.batch_sampler
     return type(getattr(owner, "sampler", None)) is data.SequentialSampler
 
 
 def source_of(loader: Any, reseed: Any, split: Any) -> Source:
+    """Returns a source with the loader's dataset, order and collator."""
     is_unbatched = loader.batch_sampler is None
-    collate = functools.partial(_only, loader.collate_fn) if is_unbatched else loader.collate_fn
+    collate = (
+        functools.partial(_convert_single, loader.collate_fn) if is_unbatched else loader.collate_fn
+    )
     return source_for(
         loader.dataset,
         **_ordering(loader),
@@ -69,7 +73,7 @@ def _ordering(loader: Any) -> dict[str, Any]:
 
 
 def _plain_shuffle(sampler: Any, dataset: Any) -> bool | None:
-    """Whether a sampler that visits each sample once shuffles them, and None for any other."""
+    """Returns whether a sampler that visits each sample once shuffles, and None for any other."""
     if type(sampler) is data.DistributedSampler and sampler.dataset is dataset:
         return bool(sampler.shuffle)
     if type(sampler) is data.SequentialSampler and len(sampler) == len(dataset):
@@ -79,5 +83,5 @@ def _plain_shuffle(sampler: Any, dataset: Any) -> bool | None:
     return None
 
 
-def _only(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
+def _convert_single(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
     return convert(samples[0])

@@ -10,7 +10,10 @@ from seedbank.errors import SeedbankError
 
 @contextlib.contextmanager
 def overridden(target: Any, **attributes: Any) -> Iterator[None]:
-    """On the instance, so that it comes before the methods of any subclass."""
+    """Sets attributes within the block. They go on the instance, to come before any subclass's.
+
+    It raises `SeedbankError` if the target lacks one of them.
+    """
     for name in attributes:
         _require(target, name)
     own = vars(target)
@@ -25,12 +28,12 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 def wrapped(target: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Overrides methods. Each wrapper's first argument is the method that it wraps."""
+    """Overrides methods within the block. Each wrapper's first argument is the stock method."""
     return overridden(target, **{name: _Wrapper(it, target, name) for name, it in wrappers.items()})
 
 
 def bypassed(what: str) -> SeedbankError:
-    """For when a library has changed, or a subclass has gone round us."""
+    """Returns the error to raise when a changed library or a subclass has gone round seedbank."""
     return SeedbankError(
         f"{what} without seedbank's part in it, so the job would not be exact; a subclass, a plugin "
         "or this version of the library has changed the training loop"
@@ -38,12 +41,17 @@ def bypassed(what: str) -> SeedbankError:
 
 
 def require_mixin_first(subclass: type, mixin: type, stock: type) -> None:
-    """After the stock class, a mixin would do nothing, and say nothing of it."""
+    """Raises `TypeError` if the mixin comes after the stock class among the bases.
+
+    There it would do nothing, and say nothing of it.
+    """
     if stock in subclass.__mro__[: subclass.__mro__.index(mixin)]:
         raise TypeError(f"{mixin.__name__} must come first among the bases of {subclass.__name__}")
 
 
 class _Wrapper:
+    """Calls a wrapper with the stock method as its first argument."""
+
     def __init__(self, wrapper: Callable[..., Any], target: Any, name: str) -> None:
         # Whoever inspects the method then finds the stock one.
         self.__wrapped__ = _require(target, name)
@@ -54,7 +62,7 @@ class _Wrapper:
         return self._call(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the target gets its own method."""
+        """Pickles as the stock method, so that a copy of the target gets its own."""
         return getattr, self._place
 
 

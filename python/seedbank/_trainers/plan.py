@@ -20,11 +20,13 @@ from seedbank.torch._data.step import Pass, Step
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """Converts between a reader's slots and the batches that a trainer counts."""
+
     reader: Reader
     accumulation: int
-    """The user's."""
+    """The number of batches in a full step, as the user has set it."""
     limit: float
-    """As for `slots_within`."""
+    """Limits an epoch to a number of batches if it is an int, and otherwise to a fraction."""
 
     def begin_epoch(self, epoch: int, *, is_forecast: bool = False) -> None:
         """Makes the counts those of that epoch, since a sampler's may differ in length."""
@@ -41,21 +43,27 @@ class Plan:
 
     @property
     def passes(self) -> int:
-        """Of each rank, in a full step."""
+        """The number of passes that each rank makes in a full step."""
         return self.layout.passes(self.layout.slots)
 
     def batches_in(self, slots: int) -> int:
-        """The last step of an epoch may have fewer."""
+        """Returns the batches in a step of so many slots. An epoch's last step may have fewer."""
         return -(-slots * self.accumulation // self.layout.slots)
 
     def batches_of(self, step: Step) -> list[Sequence[Pass]]:
-        """Where the ranks leave fewer passes than batches, some of the later ones have none."""
+        """Divides a step's passes among its batches.
+
+        Where the ranks leave fewer passes than batches, some of the later batches have none.
+        """
         count = self.batches_in(step.slots)
         shares = (share(len(step.passes), number, count) for number in range(count))
         return [step.passes[it.start : it.stop] for it in shares]
 
     def count(self, in_step: Callable[[int], int]) -> int:
-        """Adds up a function of each step's slots over an epoch. Like `len`, it may not know."""
+        """Adds up `in_step` of each step's number of slots, over an epoch.
+
+        Like `len`, it raises `TypeError` if the length is not known.
+        """
         if (slots := self.reader.count_slots()) is None:
             raise TypeError("the training data has no length")
         steps, rest = divmod(slots, self.layout.slots)
@@ -63,6 +71,7 @@ class Plan:
 
 
 def count_slots(global_batch_size: int, batch_size: int | None) -> int:
+    """Returns the slots in a global batch, or raises `InvalidArgumentError` if that is uneven."""
     total = checked.integer("global batch size", global_batch_size, least=1)
     if batch_size is None:
         raise InvalidArgumentError("global_batch_size needs batches of a known size")
@@ -74,13 +83,16 @@ def count_slots(global_batch_size: int, batch_size: int | None) -> int:
 
 
 def largest_batch_size(global_batch_size: int, most: int) -> int:
-    """That fills the global batch evenly."""
+    """Returns the largest batch size up to `most` that divides the global batch evenly."""
     total = checked.integer("global batch size", global_batch_size, least=1)
     return next(size for size in itertools.count(most, -1) if total % size == 0)
 
 
 def slots_within(limit: float, slots: int, accumulation: int, in_epoch: int | None) -> int | None:
-    """`limit` is a number of batches, or a fraction of the epoch."""
+    """Returns the most slots in an epoch under `limit`, or None if that is not known.
+
+    An int `limit` is a number of batches, and a float is a fraction of the epoch.
+    """
     if isinstance(limit, int):
         return limit * slots // accumulation
     return None if in_epoch is None else int(in_epoch * limit)

@@ -10,6 +10,8 @@ from seedbank._local.scope import derive
 
 @dataclasses.dataclass(frozen=True)
 class RoundSeed:
+    """Gives the user's seed to the first training, and one derived from it to each later one."""
+
     given: int
     round: int
     """How many trainings came before this one."""

@@ -6,13 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from seedbank._trainers.dry_run import DryRun
 from seedbank._trainers.huggingface import checkpoints
 from seedbank._trainers.huggingface.library import transformers
-from seedbank._trainers.dry_run import DryRun
 
 
 def redirect(candidates: Iterable[Any]) -> None:
-    """Before the stock constructor, which makes the folder, the loggers and the Hub's repository."""
+    """In a dry run, points any `TrainingArguments` at the scratch folder and turns reporting off.
+
+    Call it before the stock constructor, which makes the folder, the loggers and the Hub's
+    repository.
+    """
     if dry_run := DryRun.current():
         for args in candidates:
             if isinstance(args, transformers.TrainingArguments):
@@ -20,7 +24,7 @@ def redirect(candidates: Iterable[Any]) -> None:
 
 
 def prepare(trainer: Any, dry_run: DryRun) -> str | None:
-    """Returns the checkpoint to resume."""
+    """Redirects the trainer, removes its integrations, and returns any checkpoint to resume."""
     redirect([trainer.args])
     for callback in list(trainer.callback_handler.callbacks):
         if any(

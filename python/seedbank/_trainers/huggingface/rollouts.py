@@ -22,14 +22,16 @@ _ACROSS_GROUPS = {
     "top_entropy_quantile": lambda it: it < 1,
     "use_adaptive_entropy": bool,
 }
-"""Settings that take a statistic over whichever groups run side by side."""
+"""Lists the settings that take a statistic over whichever groups run side by side."""
 
 
 def generates(trainer: Any) -> bool:
+    """Returns whether the trainer is one of TRL's that generate their own batches."""
     return hasattr(trainer, "_generate_and_score_completions")
 
 
 def why_not_by_slots(trainer: Any, global_batch: int) -> str | None:
+    """Returns why each slot cannot generate for itself under these settings, or None if it can."""
     args, size = trainer.args, trainer._train_batch_size
     if size % args.num_generations:
         return (
@@ -52,12 +54,15 @@ def why_not_by_slots(trainer: Any, global_batch: int) -> str | None:
 
 
 def loading(trainer: Any, global_batch: int) -> contextlib.AbstractContextManager[None]:
-    """The loader then lists each group once, in whole steps."""
+    """Makes a loader that is built within the block list each group once, in whole steps."""
     return overridden(trainer.args, steps_per_generation=1, generation_batch_size=global_batch)
 
 
 def generate(trainer: Any, step: Step, prompts: list[Any]) -> list[Any]:
-    """This rank's batches, as the loss takes them."""
+    """Generates each pass's completions, and returns this rank's batches as the loss takes them.
+
+    Every rank calls it before the step's first pass.
+    """
     trainer.model.train()
     batches = []
     for current, batch in zip(step.passes, prompts):
@@ -80,7 +85,7 @@ def generate(trainer: Any, step: Step, prompts: list[Any]) -> list[Any]:
 
 @contextlib.contextmanager
 def computing(trainer: Any, step: Step) -> Iterator[None]:
-    """As on one rank that has generated for the whole step."""
+    """Makes the trainer act within the block as one rank that has generated for the whole step."""
     with (
         overridden(trainer.args, steps_per_generation=step.slots),
         wrapped(trainer, _prepare_inputs=_as_generated),

@@ -14,6 +14,7 @@ from seedbank.torch._shards import fsdp_modules
 
 
 def check(trainer: Any, plan: Plan, loader: Any) -> None:
+    """Raises `InvalidArgumentError` if the loader's order is ambiguous or the plan cannot run."""
     ranks = plan.layout.members
     would_shuffle = ranks > 1 and trainer._accelerator_connector.use_distributed_sampler
     if would_shuffle and loaders.is_unshuffled(loader):
@@ -35,6 +36,7 @@ def check(trainer: Any, plan: Plan, loader: Any) -> None:
 
 
 def why_not_ours(pl: Any, trainer: Any) -> str | None:
+    """Returns why seedbank cannot load this fit's data, or None if it can."""
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     if replicas != trainer.world_size:
         return "tensor parallelism gives several ranks the same batch"
@@ -52,6 +54,7 @@ def why_not_ours(pl: Any, trainer: Any) -> str | None:
 
 
 def why_not_summed(pl: Any, trainer: Any) -> str | None:
+    """Returns why seedbank cannot add this fit's gradients, or None if it can."""
     strategy = trainer.strategy
     plain = pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy
     is_known = isinstance(strategy, plain) or fsdp_modules(trainer.lightning_module)

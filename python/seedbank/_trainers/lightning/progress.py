@@ -6,20 +6,21 @@ from typing import Any
 
 
 def is_epoch_cut(fit_loop: Any) -> bool:
-    """Lightning counts an epoch as done when it stops within it, as it does at `max_time`."""
+    """Returns whether Lightning stopped within an epoch yet counts it as done, as at `max_time`."""
     epochs = fit_loop.epoch_progress.total
     has_ended = 0 < epochs.started == epochs.processed
     return has_ended and not fit_loop.epoch_loop._num_ready_batches_reached()
 
 
 def reopen_epoch(fit_loop: Any) -> None:
+    """Marks such an epoch as unfinished again, so that a resume goes on within it."""
     for epochs in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
         epochs.processed = epochs.completed = epochs.started - 1
     fit_loop.restarting = True
 
 
 def recount_epochs(pl: Any, fit_loop: Any) -> None:
-    """Lightning miscounts the epochs after two kinds of checkpoint, so they become others."""
+    """Adjusts the counters after two kinds of checkpoint, from which Lightning miscounts epochs."""
     epochs, batches = fit_loop.epoch_progress.total, fit_loop.epoch_loop.batch_progress
     if epochs.processed == epochs.started:
         # From between two epochs, which with `max_steps` counts as within one.
@@ -31,7 +32,7 @@ def recount_epochs(pl: Any, fit_loop: Any) -> None:
 
 
 def resize_epoch(trainer: Any, batches: int) -> None:
-    """Lightning takes the first epoch's length for all."""
+    """Tells Lightning this epoch's length, since it takes the first epoch's length for all."""
     if batches and batches != trainer.fit_loop.max_batches:
         trainer.fit_loop.max_batches = batches
         if isinstance(trainer.val_check_interval, float):
@@ -39,7 +40,10 @@ def resize_epoch(trainer: Any, batches: int) -> None:
 
 
 def recount_batches(loop: Any, accumulation: int) -> None:
-    """A checkpoint's steps hold for any accumulation, and for one from within a step."""
+    """Sets the count of batches from the checkpoint's count of steps.
+
+    That count holds for any accumulation, and also for a checkpoint from within a step.
+    """
     progress = loop.batch_progress
     steps = loop.automatic_optimization.optim_progress.optimizer.step.current.completed
     batches = min(steps * accumulation, loop.trainer.num_training_batches)
@@ -48,6 +52,7 @@ def recount_batches(loop: Any, accumulation: int) -> None:
 
 
 def batches_into_step(loop: Any, accumulation: int) -> int:
+    """Returns how many batches of an unfinished step have been processed, or 0 between steps."""
     return (
         0
         if loop._num_ready_batches_reached()
@@ -56,6 +61,9 @@ def batches_into_step(loop: Any, accumulation: int) -> int:
 
 
 def is_between_batches(trainer: Any) -> bool:
-    """A checkpoint that is taken on an error, or within a pass, may be on some ranks only."""
+    """Returns whether training is between batches, and has not been interrupted.
+
+    A checkpoint that is taken on an error, or within a pass, may be on some ranks only.
+    """
     batches = trainer.fit_loop.epoch_loop.batch_progress.current
     return not trainer.interrupted and batches.processed == batches.ready

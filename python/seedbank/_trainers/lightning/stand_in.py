@@ -8,7 +8,7 @@ from seedbank._trainers.plan import Plan
 
 
 class StandIn:
-    """Has the length of our epoch. In all else it is the user's, for callbacks to look at."""
+    """Has the length of our epoch, and otherwise looks like the user's loader to callbacks."""
 
     def __init__(self, plan: Plan, loader: Any) -> None:
         self._loader = loader
@@ -16,7 +16,7 @@ class StandIn:
         with contextlib.suppress(TypeError):
             self._length = plan.count(plan.batches_in)
         self.is_open = False
-        """Until then Lightning would prefetch from it, and start workers that nobody needs."""
+        """Until this is set it yields nothing, or Lightning's prefetch would start idle workers."""
 
     def __len__(self) -> int:
         if self._length is None:
