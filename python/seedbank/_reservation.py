@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Reservation:
-    """The offsets from `offset` up to `offset + count`, in every subsequence of `seed`."""
+    """Holds the offsets from `offset` up to `offset + count`, in every subsequence of `seed`."""
 
     seed: int
     offset: int
     count: int
 
     def seeds(self, bits: int = 31) -> list[int]:
-        """A seed from 1 to 2^bits - 1 for each offset, for a program that takes nothing but a seed.
+        """Returns a seed from 1 to 2^bits - 1 for each offset, for programs that take only a seed.
 
-        No other offset of this generator gives any of them for the same `bits`. It is a
+        No other offset of this generator gives any of them for the same `bits`. It raises
         `LimitError` if the range lies past the last such seed.
         """
         bits = checked.integer("number of bits", bits, least=1, bits=32)
@@ -72,7 +72,7 @@ class Reservation:
         on: str = "cpu",
         out: NDArray[Any] | None = None,
     ) -> NDArray[Any]:
-        """`sample.fill` from this range. It is an `OverdrawnError` if that needs more."""
+        """Runs `sample.fill` on this range. It raises `OverdrawnError` if that needs more."""
         start = (self.seed, subsequence, self.offset)
         return fill_from(values, shape, start, dtype, gpu_model, on, out, self.count)
 

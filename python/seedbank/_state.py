@@ -13,7 +13,7 @@ from seedbank._base.warning import warn
 
 @dataclass(frozen=True)
 class GeneratorState:
-    """Everything that decides a hosted generator's future output."""
+    """Holds everything that decides a hosted generator's future output."""
 
     seed: int
     offset: int = 0
@@ -29,7 +29,7 @@ class GeneratorState:
 
     @staticmethod
     def of(state: Any) -> GeneratorState:
-        """From a torch CUDA or Paddle state, or the bytes of a file that holds one."""
+        """Converts a torch CUDA or Paddle state, or the bytes of a file that holds one."""
         if isinstance(state, GeneratorState):
             return state
         if library_of(state) == "torch":
@@ -47,13 +47,13 @@ class GeneratorState:
         return GeneratorState(**fields)
 
     def to_torch(self) -> Any:
-        """For `torch.cuda.set_rng_state`, which needs an offset that is a multiple of 4."""
+        """Returns a state for `torch.cuda.set_rng_state`. The offset must be a multiple of 4."""
         from seedbank._local.libraries.torch import tensor
 
         return tensor(_native.export_state(self, "torch-cuda"))
 
     def to_paddle(self) -> Any:
-        """For a Paddle generator's `set_state`."""
+        """Returns a state for a Paddle generator's `set_state`."""
         from seedbank._local.libraries.paddle import new_state
 
         engine = _native.export_state(self, "paddle-text").split(maxsplit=3)[3].strip()

@@ -15,12 +15,12 @@ from seedbank.errors import InvalidArgumentError
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """What `steps` returns. Steps count from 0."""
+    """Holds the losses, checkpoints and resumes that `steps` returns. Steps count from 0."""
 
     losses: dict[int, float]
-    """By step. Each is the mean over the step's slots."""
+    """Maps each step to its loss, which is the mean over the step's slots."""
     checkpoints: list[int]
-    """Each is the step that a resume from it takes first."""
+    """Lists, for each checkpoint, the step that a resume from it takes first."""
     resumes: list[int]
     is_finished: bool
     logs_from: int | None
@@ -31,16 +31,16 @@ class Timeline:
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """One of the batches of a step."""
+    """Describes one of the batches of a step, as `slots` returns it."""
 
     slot: int
     loss: float | None
     samples: list[int | str]
-    """Indices into the dataset, or places in the stream. A folded step has none."""
+    """Lists indices into the dataset, or places in the stream. It is empty for a folded step."""
 
 
 def steps(job: StrPath, *, history: str | None = None) -> Timeline:
-    """The losses of the job in a folder, or of a run on the server in SEEDBANK_ENDPOINT."""
+    """Returns the timeline of the job in a folder, or of a run on SEEDBANK_ENDPOINT's server."""
     found = _read(job, None, history)
     return Timeline(
         {it["step"]: float(it["loss"]) for it in found["steps"] if it["loss"] is not None},
@@ -54,7 +54,7 @@ def steps(job: StrPath, *, history: str | None = None) -> Timeline:
 
 
 def slots(job: StrPath, step: int, *, history: str | None = None) -> list[Slot]:
-    """Each slot of a step, with its loss and its samples. `job` is as for `steps`."""
+    """Returns each slot of a step, with its loss and its samples. `job` is as for `steps`."""
     return [
         Slot(it["slot"], None if it["loss"] is None else float(it["loss"]), it["samples"])
         for it in _read(job, checked.integer("step", step), history)["slots"]

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 
 class Streams:
-    """Scopes, orders, datasets and loaders. They draw as those of a run with this root seed do.
+    """Makes scopes, orders, datasets and loaders, which draw as in a run with this root seed.
 
-    With `exact=False`, what cannot be exact gets a warning in place of an `InexactError`. The default
-    is SEEDBANK_EXACT, or else True.
+    With `exact=False`, what cannot be exact gets a warning in place of an `InexactError`. The
+    default is SEEDBANK_EXACT, or else True.
     """
 
     def __init__(self, seed: int, *, exact: bool | None = None) -> None:
@@ -47,7 +47,7 @@ class Streams:
 
     @property
     def root_seed(self) -> int:
-        """What every scope's draws follow from."""
+        """The seed that every scope's draws follow from."""
         return self._root_seed.value
 
     def scope(self, *path: str | int, audit: bool = True) -> Scope:
@@ -64,17 +64,18 @@ class Streams:
         return Scope(self._root_seed, path, self._auditor if audit else None)
 
     def portable_scope(self, *path: str | int) -> AbstractContextManager[None]:
-        """A scope in which torch's random tensors are the same on any sharding, CPU or GPU.
+        """Returns a scope whose random torch tensors are the same on any sharding, CPU or GPU.
 
         An element follows from the root seed, `path`, the operation's place in the block, and the
-        element's index in the whole tensor. A random operation that is not covered is an error.
+        element's index in the whole tensor. A random operation that is not covered raises
+        `ScopeError`.
         """
         from seedbank.torch._portable.mode import portable
 
         return portable(self.scope(*path), self.root_seed, path)
 
     def order(self, length: int, *path: str | int) -> Order:
-        """A permutation of `range(length)` that follows from the root seed and `path`."""
+        """Returns a permutation of `range(length)` that follows from the root seed and `path`."""
         return Order(self.root_seed, length, path)
 
     def dataset(
@@ -119,11 +120,12 @@ class Streams:
     ) -> Loader:
         """Takes the place of torch's `DataLoader`, and yields this rank's part of each step.
 
-        A step is `slots` batches of `batch_size` samples, on any number of ranks. An indexed dataset
-        is shuffled unless it has a sampler, which must list the samples of all ranks. `reseed` has
-        the private generators that the dataset or the collator use, or functions that seed them.
-        With `split`, slot `s` reads `split(dataset, s, slots)` of an iterable dataset. `sharded` is
-        for a model under FSDP2. `workers` are `DataLoader`'s other arguments, such as `num_workers`.
+        A step is `slots` batches of `batch_size` samples, on any number of ranks. An indexed
+        dataset is shuffled unless it has a sampler, which must list the samples of all ranks.
+        `reseed` has the private generators that the dataset or the collator use, or functions that
+        seed them. With `split`, slot `s` reads the shard `split(dataset, s, slots)` of an iterable
+        dataset. `sharded` is for a model under FSDP2. `workers` are `DataLoader`'s other arguments,
+        such as `num_workers`.
         """
         from seedbank.torch._data.choosing import source_for
         from seedbank.torch._data.layout import Layout
@@ -149,5 +151,5 @@ class Streams:
         return Loader(reader, self.scope, self._recorder)
 
     def _recorder(self) -> LoopWatch | None:
-        """A loader asks for it at each step, since `Run.watch` may be called at any time."""
+        """Returns the watch, if any. A loader asks each step, as `Run.watch` may come any time."""
         return self._watch

@@ -28,18 +28,18 @@ __all__ = [
 
 
 def get_rng_state(device: Any = -1) -> GeneratorState:
-    """The state of one GPU's generator."""
+    """Returns the state of one GPU's generator."""
     return _generator(device).get_state()
 
 
 def get_rng_state_all() -> list[GeneratorState]:
-    """The states of this node's GPUs, in order."""
+    """Returns the states of this node's GPUs, in order."""
     run = _with_gpus_declared()
     return [GeneratorState(**fields) for fields in _server().get_gpu_states(run.node)]
 
 
 def set_rng_state(new_state: Any, device: Any = -1) -> None:
-    """Replaces the state of one GPU's generator, with ours, torch's or Paddle's."""
+    """Replaces the state of one GPU's generator with a seedbank, torch or Paddle state."""
     _generator(device).set_state(new_state)
 
 
@@ -62,18 +62,18 @@ def manual_seed_all(seed: int) -> None:
 
 
 def seed(device: Any = -1) -> None:
-    """`manual_seed` with a random seed, except that the offset carries on."""
+    """Gives one GPU's generator a random seed. Unlike `manual_seed`, it keeps the offset."""
     if _exists(device):
         _generator(device).seed()
 
 
 def seed_all() -> None:
-    """`manual_seed_all` with a random seed."""
+    """Does what `manual_seed_all` does, with a random seed."""
     _seed_all(None)
 
 
 def initial_seed(device: Any = -1) -> int:
-    """The seed of one GPU's generator."""
+    """Returns the seed of one GPU's generator."""
     return _generator(device).initial_seed()
 
 
@@ -104,7 +104,7 @@ def _seed_all(seed: int | None) -> None:
 
 
 def _with_gpus_declared() -> _run.Run:
-    """Otherwise "all" would mean only the GPUs that have been used so far."""
+    """Returns the run with its GPUs declared, or "all" would mean only those used so far."""
     run = _joined()
     if _native.current_gpu() is not None:
         run.declare_devices()

@@ -6,11 +6,14 @@ server's part is done, such as an `OverdrawnError` or a restored state that a li
 """
 
 OUTAGES: dict[str, str] = {}
-"""By address, why a server that this process hosts is down. A caller sees only that it is."""
+"""Maps the address of a server that this process hosts to the reason why it is down.
+
+Without it, a caller would see only that the server does not answer.
+"""
 
 
 class SeedbankError(Exception):
-    """The base of them all."""
+    """Every error class of seedbank derives from this one."""
 
     reason = "INTERNAL"
     """A stable name for the cause, as in gRPC's error details."""
@@ -97,7 +100,10 @@ class InexactResumeError(InexactError, CheckpointError):
 
 
 class SeedbankWarning(UserWarning):
-    """Something is lost, or is not exact with your consent. `warnings.simplefilter` can refuse it."""
+    """Something is lost, or is not exact with your consent.
+
+    `warnings.simplefilter` can turn it into an error.
+    """
 
 
 _KINDS: list[type[SeedbankError]] = [*SeedbankError.__subclasses__(), MembersMissingError]

@@ -30,7 +30,10 @@ def randint(
     seed: int,
     engine: Literal["mt19937_64", "minstd"] = "mt19937_64",
 ) -> NDArray[Any]:
-    """Paddle's randint with an operator's seed. `Generator.randint` draws from a hosted one."""
+    """Draws as Paddle's randint does with an operator's seed.
+
+    To draw from a hosted generator, use `Generator.randint`.
+    """
     if seed == 0:
         raise InvalidArgumentError(
             "to Paddle an operator seed of 0 is no seed: use run.default_generator('cpu').randint "
@@ -44,7 +47,7 @@ def randint(
 def random_state(
     function: _Function, miu: float, sigma: float, shape: Any, *, seed: int
 ) -> NDArray[Any]:
-    """One call on `np.random.RandomState(seed)`."""
+    """Returns what one call of `function` on `np.random.RandomState(seed)` would."""
     shape, seed = checked.shape(shape), checked.integer("NumPy seed", seed, bits=32)
     return _native.random_state(function, miu, sigma, shape, seed).reshape(shape)
 
@@ -61,7 +64,10 @@ def random_gaussian(
     dtype: Any = None,
     pool: str | os.PathLike[str] | None = None,
 ) -> NDArray[Any]:
-    """AKG's random_gaussian, whose very bits `repeat_chunks` gives. It reads no environment."""
+    """Draws as AKG's random_gaussian does, and with `repeat_chunks` gives the very same bits.
+
+    It reads no environment variables.
+    """
     shape, seed = checked.shape(shape), checked.integer("NumPy seed", seed, bits=32)
     options = {
         "miu": miu,
@@ -87,15 +93,15 @@ def fill(
     on: str = "cpu",
     out: NDArray[Any] | None = None,
 ) -> NDArray[Any]:
-    """What one thread draws after `curand_init(seed, subsequence, offset)`.
+    """Returns what one GPU thread draws after `curand_init(seed, subsequence, offset)`.
 
-    With `gpu_model`, a GPU's multiprocessors and the threads that each holds, it is instead the
-    tensor that torch fills on such a GPU. `on` is "cpu" or "cuda:N". The values go into `out`
-    if it is given, which saves the time that new memory takes.
+    `gpu_model` gives a GPU's multiprocessors and the threads that each holds. With it, the result
+    is instead the tensor that torch fills on such a GPU. `on` is "cpu" or "cuda:N". The values go
+    into `out` if it is given, which saves the time that new memory takes.
     """
     return fill_from(values, shape, (seed, subsequence, offset), dtype, gpu_model, on, out, None)
 
 
 def launch_increment(shape: Any, gpu_model: tuple[int, int], dtype: Any = "float32") -> int:
-    """The offsets that `torch.rand` uses for such a tensor on such a GPU: the count to reserve."""
+    """Returns how many offsets to reserve for `torch.rand` of such a tensor on such a GPU."""
     return _native.launch_increment(checked.shape(shape), checked.dtype(dtype), gpu_model)
