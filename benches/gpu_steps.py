@@ -126,7 +126,11 @@ def train(job: Job, side: str, folder: str) -> tuple[float, int, int]:
     trainer.remove_callback(transformers.PrinterCallback)
     if HAS_GPU:
         torch.cuda.reset_peak_memory_stats()
-    with _kernels.deterministic(Exactness(True)) if side == SAME_KERNELS else contextlib.nullcontext():
+    with (
+        _kernels.deterministic(Exactness(True))
+        if side == SAME_KERNELS
+        else contextlib.nullcontext()
+    ):
         trainer.train()
     seconds = statistics.median(b - a for a, b in itertools.pairwise(starts[WARM_STEPS:]))
     peak = torch.cuda.max_memory_allocated() if HAS_GPU else 0

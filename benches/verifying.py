@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 import transformers
+from seedbank.torch._watch.attempt import Attempt
 
 from seedbank._client.connection import Connection
 from seedbank._trainers.job import Job
 from seedbank._trainers.resume import Resume
-from seedbank.torch._watch.attempt import Attempt
 from seedbank.transformers import Trainer
 
 PARTS = {

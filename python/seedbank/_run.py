@@ -13,7 +13,7 @@ from seedbank._base import checked, launcher
 from seedbank._base.exactness import Exactness
 from seedbank._base.fingerprint import fingerprint
 from seedbank._base.warning import warn
-from seedbank._client.checkpoint import OnResize, Restored
+from seedbank._client.checkpoint import Observer, OnResize, Restored
 from seedbank._client.connection import Connection
 from seedbank._client.credentials import Credentials, StrPath
 from seedbank._client.embedded import Embedded, disown
@@ -94,8 +94,13 @@ def join(
 
 
 def seat_of(run: Run) -> Seat:
-    """For the other facades."""
+    """Returns what a run is a facade of, for the other facades."""
     return run._seat  # noqa: SLF001, as this is the class's own module
+
+
+def observer_of(run: Run) -> Observer | None:
+    """Returns the watch that takes part in the run's checkpoints, if it has one."""
+    return run._watch  # noqa: SLF001
 
 
 class Run(Streams):
@@ -167,7 +172,7 @@ class Run(Streams):
         the last `keep` checkpoints. `distinct` names default generators, such as "torch", that no
         two members should have in the same state.
         """
-        return self._seat.checkpoints.take(label, keep, distinct, timeout)
+        return self._seat.checkpoints.take(label, keep, distinct, timeout, observer=self._watch)
 
     def restore(
         self,
@@ -182,7 +187,9 @@ class Run(Streams):
         the number of members has changed, "derive" gives the states new streams instead, and
         "keep_shared" does so only for those that the members did not all hold alike.
         """
-        restored = self._seat.checkpoints.restore(checkpoint, on_resize, timeout)
+        restored = self._seat.checkpoints.restore(
+            checkpoint, on_resize, timeout, observer=self._watch
+        )
         self._seat.checkpoints.warn_if_parted(only_if_drawn=False)
         return restored
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from seedbank._base import world
 from seedbank._client.checkpoint import OnResize, check_on_resize
-from seedbank._run import Run, seat_of
+from seedbank._run import Run, observer_of, seat_of
 from seedbank.errors import CheckpointError
 
 _LABEL = "state-dict"
 
 
 class Stateful:
-    """For `torch.distributed.checkpoint` and Accelerate's `register_for_checkpointing`.
+    """Fits a run to `torch.distributed.checkpoint` and Accelerate's `register_for_checkpointing`.
 
     Every member calls each method, as those libraries do. The arguments are `Run.restore`'s.
     """
@@ -28,7 +28,9 @@ class Stateful:
         """Takes a checkpoint. It is one text, alike on all members, since only one copy is kept."""
         seat = seat_of(self._run)
         # A load calls this too, to learn the keys. So it must push no other checkpoint out.
-        checkpoint = seat.checkpoints.take(_LABEL, None, (), self._timeout, reuses_label=True)
+        checkpoint = seat.checkpoints.take(
+            _LABEL, None, (), self._timeout, reuses_label=True, observer=observer_of(self._run)
+        )
         if world.membership() == seat.membership:
             checkpoint = world.broadcast(checkpoint)
         elif checkpoint is None:
@@ -44,4 +46,6 @@ class Stateful:
             raise CheckpointError(
                 f"expected what Stateful.state_dict returned, not {state_dict!r:.80}"
             ) from None
-        seat_of(self._run).checkpoints.restore(checkpoint, self._on_resize, self._timeout)
+        seat_of(self._run).checkpoints.restore(
+            checkpoint, self._on_resize, self._timeout, observer=observer_of(self._run)
+        )

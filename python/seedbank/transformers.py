@@ -7,13 +7,13 @@ from typing import Any
 
 from seedbank._base import world
 from seedbank._run import Run
+from seedbank._trainers.dry_run import DryRun, ending_early
 from seedbank._trainers.huggingface import checkpoints
 from seedbank._trainers.huggingface.dry_run import prepare, redirect
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.training import Training
 from seedbank._trainers.options import Options
 from seedbank._trainers.overriding import require_mixin_first
-from seedbank._trainers.dry_run import DryRun, ending_early
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -28,7 +28,7 @@ class TrainerMixin:
     """
 
     seedbank_run: Run | None = None
-    """During `train`, from `on_train_begin` on."""
+    """It is the job's run during `train`, from `on_train_begin` on."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -55,23 +55,23 @@ class TrainerMixin:
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **keywords: Any
     ) -> Any:
-        """As the stock method. `True` resumes from this job's last whole checkpoint, if it has one."""
+        """Trains as the stock method does. `True` resumes from the job's last intact checkpoint, if any."""
         trainer: Any = self
         args, checkpoint = trainer.args, resume_from_checkpoint
         if args.should_save:
             checkpoints.recover(Path(args.output_dir))
         world.gather(None)
+        is_checked = False
         if dry_run := DryRun.current():
             checkpoint = prepare(trainer, dry_run)
-        elif checkpoint is True:
-            checkpoint = checkpoints.last_whole(
-                Path(args.output_dir), is_rank_zero=args.process_index == 0
-            )
+        elif is_checked := checkpoint is True:
+            checkpoint = world.decided(lambda: checkpoints.last_intact(Path(args.output_dir)))
         # With `model_init` the stock class seeds anew, and trains another model.
         rounds = {} if trainer.model_init else self._seedbank_rounds
+        options = self._seedbank_options
         with (
             ending_early(dry_run),
-            Training(trainer, self._seedbank_options, rounds, checkpoint or None, trial).hooked(),
+            Training(trainer, options, rounds, checkpoint or None, trial, is_checked).hooked(),
         ):
             result = super().train(checkpoint, trial, *more, **keywords)  # type: ignore[misc]
         if dry_run:
@@ -80,4 +80,4 @@ class TrainerMixin:
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
-    """In place of `transformers.Trainer`. The seed is `args.seed`; `TrainerMixin` has the rest."""
+    """Takes the place of `transformers.Trainer`. The seed is `args.seed`; `TrainerMixin` has the rest."""

@@ -18,6 +18,9 @@ mod sample;
 mod state;
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
@@ -30,6 +33,16 @@ fn cli(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 #[pyfunction]
 fn digest(data: &[u8]) -> String {
     format!("{:016x}", hash(data))
+}
+
+/// The `digest` of a file's contents, which are read a piece at a time.
+#[pyfunction]
+fn digest_file(py: Python<'_>, file: PathBuf) -> PyResult<String> {
+    py.detach(|| {
+        let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+        io::copy(&mut BufReader::with_capacity(1 << 18, File::open(file)?), &mut hasher)?;
+        Ok(format!("{:016x}", hasher.digest()))
+    })
 }
 
 /// The number that `digest` spells.
@@ -75,7 +88,7 @@ mod _native {
     #[pymodule_export]
     use super::state::{export_state, parse_state};
     #[pymodule_export]
-    use super::{cli, digest, hash, own_addresses};
+    use super::{cli, digest, digest_file, hash, own_addresses};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -25,6 +25,7 @@ use crate::process::wait;
 pub enum TensorsKind {
     Gradients = pb::TensorsKind::Gradients as isize,
     Weights = pb::TensorsKind::Weights as isize,
+    Buffers = pb::TensorsKind::Buffers as isize,
     SkippedUpdate = pb::TensorsKind::SkippedUpdate as isize,
     StartState = pb::TensorsKind::StartState as isize,
     CheckpointState = pb::TensorsKind::CheckpointState as isize,

@@ -184,6 +184,7 @@ fn summary(comparison: &Comparison) -> String {
         (Cause::Forward, "losses"),
         (Cause::Gradients, "gradients"),
         (Cause::Weights, "weights"),
+        (Cause::Buffers, "buffers"),
         (Cause::Record, "the job's own records"),
     ];
     let steps = |cause| {

@@ -130,6 +130,11 @@ impl<'a> Finding<'a> {
                 rate, the optimizer's state and anything else that changes the weights."
                     .to_owned()
             }
+            (Cause::Buffers, _) => format!(
+                "The trained weights were equal, so look for what changes {} outside the \
+                 optimizer's update: a callback, or its own module.",
+                self.parameter.unwrap_or("that tensor")
+            ),
             (Cause::Record, _) => {
                 format!("Look at what that record is computed from, or {zoom_in}.")
             }

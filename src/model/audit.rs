@@ -16,6 +16,7 @@ pub(crate) mod source {
     pub const LOSS: &str = "watch/loss";
     pub const GRADIENT: &str = "watch/gradient";
     pub const WEIGHT: &str = "watch/weight";
+    pub const BUFFER: &str = "watch/buffer";
     pub const START_STATE: &str = "state/start";
     pub const CHECKPOINT_STATE: &str = "state/checkpoint";
     pub const END_STATE: &str = "state/end";

@@ -30,6 +30,7 @@ impl TensorsKind {
         match self {
             Self::Unspecified | Self::Gradients | Self::SkippedUpdate => source::GRADIENT,
             Self::Weights => source::WEIGHT,
+            Self::Buffers => source::BUFFER,
             Self::StartState => source::START_STATE,
             Self::CheckpointState => source::CHECKPOINT_STATE,
             Self::EndState => source::END_STATE,

@@ -2,7 +2,10 @@
 
 import os
 import sys
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from seedbank.errors import SeedbankError
 
 T = TypeVar("T")
 
@@ -27,6 +30,19 @@ def broadcast(value: T) -> T:
     if (membership() or (0, 1))[1] > 1:
         _for_objects().broadcast_object_list(values, src=0)
     return values[0]
+
+
+def decided(decide: Callable[[], T]) -> T:
+    """Calls `decide` on rank 0, and returns or raises on every rank what it did. All must call it."""
+    outcome: Any = None
+    if (membership() or (0, 1))[0] == 0:
+        try:
+            outcome = decide()
+        except SeedbankError as error:
+            outcome = error
+    if isinstance(outcome := broadcast(outcome), SeedbankError):
+        raise outcome
+    return cast(T, outcome)
 
 
 def _for_objects() -> Any:

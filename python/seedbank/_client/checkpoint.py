@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import json
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -23,7 +24,8 @@ OnResize = Literal["error", "derive", "keep_shared"]
 
 _FORMAT = "seedbank-checkpoint"
 _FORMAT_VERSION = 1
-_USES = "uses of label "
+_LABEL_COUNTS = "label counts"
+"""A member has a state of this name, which no generator can have, once a label has come twice."""
 _LEADING_CHECKSUM = re.compile(r'\{\s*"sha256": "(?P<sha256>[0-9a-f]{64})"')
 
 
@@ -60,9 +62,8 @@ class Checkpoints:
     ) -> None:
         self.seed_was_given = False
         self.is_membership_assumed = False
-        self.observer: Observer | None = None
         self.observed: Any = None
-        """The observer's part of the checkpoint that was restored last."""
+        """It is the observer's part of the checkpoint that was restored last."""
         self._connection = connection
         self._membership = membership
         self._root_seed = root_seed
@@ -70,7 +71,7 @@ class Checkpoints:
         self._own_labels: set[str] = set()
         self._has_warned_of_restart = False
         self._parted: dict[str, bytes] = {}
-        """The states that all members shared until a resize, as that has left them."""
+        """It has the states that all members shared until a resize, as that has left them."""
         self._labels = _LabelCounts()
 
     def start_afresh(self, seed: int | None, timeout: float) -> None:
@@ -79,9 +80,6 @@ class Checkpoints:
         )
         self._root_seed.value = done["root_seed"]
         self._connection.recover()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"observer": None}
 
     def take(
         self,
@@ -92,7 +90,9 @@ class Checkpoints:
         *,
         reuses_label: bool = False,
         on_away: Callable[[str], None] | None = None,
+        observer: Observer | None = None,
     ) -> dict[str, Any] | None:
+        """Does what `Run.checkpoint` describes. `on_away` is called while no server answers."""
         self._check("checkpoint")
         for omission in self._states.omissions():
             warn(omission)
@@ -104,17 +104,18 @@ class Checkpoints:
                 f"{unknown} cannot be distinct; the streams are {list(streams)}"
             )
         keep = 0 if keep is None else checked.integer("number to keep", keep, least=1, bits=32)
+        states = {name: it.local.encode(it.get()) for name, it in streams.items()}
         contribution = {
-            "states": {name: it.local.encode(it.get()) for name, it in streams.items()},
+            "states": states | self._labels.to_save(label),
             "registered": list(self._states.registered()),
             "distinct": distinct + [name for name, it in streams.items() if it.is_distinct],
-            "environment": describe_environment() | self._labels.to_save(label),
+            "environment": describe_environment(),
             "keep": keep,
             # One that an earlier process left may be from just before a crash.
             "replace": reuses_label or label not in self._own_labels,
         }
         on_away = on_away or _say_waiting(f"checkpoint {label!r}", timeout)
-        server, observed = self._connection.server, self.observer and self.observer.checkpointing()
+        server, observed = self._connection.server, observer and observer.checkpointing()
         done = server.checkpoint(self._membership, label, contribution, timeout, on_away)
         self._own_labels.add(label)
         self._labels.count(label)
@@ -144,7 +145,9 @@ class Checkpoints:
         *,
         on_away: Callable[[str], None] | None = None,
         warns: bool = True,
+        observer: Observer | None = None,
     ) -> Restored:
+        """Does what `Run.restore` describes. `on_away` is called while no server answers."""
         self._check("restore")
         check_on_resize(on_resize)
         source = _source_of(checkpoint, self._membership[0])
@@ -156,8 +159,8 @@ class Checkpoints:
         done = self._connection.server.resume(self._membership, claim, left, on_away)
         self._connection.recover()
         self.observed = checkpoint.get("watch") if isinstance(checkpoint, Mapping) else None
-        if self.observer:
-            self.observer.restored()
+        if observer:
+            observer.restored()
 
         differences = self._states.omissions()
         if self.seed_was_given and done["root_seed"] != self._root_seed.value:
@@ -166,7 +169,7 @@ class Checkpoints:
             )
         self._root_seed.value = done["root_seed"]
         resized = done["saved_members"] != self._membership[1]
-        self._labels = _LabelCounts(done["label"] or "", done["environment"])
+        self._labels = _LabelCounts(done["label"] or "", _take_label_counts(done))
         differences += self._put_back(done, on_resize if resized else None)
         now = describe_environment()
         for name, then in done["environment"].items():
@@ -245,8 +248,8 @@ class _LabelCounts:
     labels that were restored go along in the checkpoints.
     """
 
-    def __init__(self, restored: str | None = None, environment: Mapping[str, str] = {}) -> None:
-        saved = {key: int(it) for key, it in environment.items() if key.startswith(_USES)}
+    def __init__(self, restored: str | None = None, counts: Mapping[str, int] = {}) -> None:
+        saved = dict(counts)
         self.salt: list[int] = []
         if restored is not None:
             count = saved.setdefault(_uses_of(restored), 1)
@@ -254,18 +257,26 @@ class _LabelCounts:
         self._carried = list(saved)
         self._counts = collections.Counter(saved)
 
-    def to_save(self, label: str) -> dict[str, str]:
+    def to_save(self, label: str) -> dict[str, bytes]:
+        """Returns the state for a checkpoint with this label, if there is anything to count."""
         counts = {key: self._counts[key] for key in self._carried}
         if before := self._counts[_uses_of(label)]:
             counts[_uses_of(label)] = before + 1
-        return {key: str(count) for key, count in counts.items()}
+        return {_LABEL_COUNTS: json.dumps(counts, sort_keys=True).encode()} if counts else {}
 
     def count(self, label: str) -> None:
         self._counts[_uses_of(label)] += 1
 
 
 def _uses_of(label: str) -> str:
-    return _USES + _native.digest(label.encode())
+    return _native.digest(label.encode())
+
+
+def _take_label_counts(done: dict[str, Any]) -> dict[str, int]:
+    """Takes them out of the restored states. Up to release 0.2.0 they were in the environment."""
+    older = (it.partition("uses of label ") for it in done["environment"])
+    counts = {key: int(done["environment"][prefix + key]) for _, prefix, key in older if prefix}
+    return counts | dict(json.loads(done["states"].pop(_LABEL_COUNTS, None) or "{}"))
 
 
 def _parted(done: dict[str, Any], streams: dict[str, Stream], resize: OnResize) -> dict[str, bytes]:
@@ -290,7 +301,7 @@ def check_on_resize(on_resize: str) -> None:
 
 
 def _source_of(checkpoint: Any, member: int) -> str | dict[str, str] | bytes:
-    """A label, a snapshot or its checksum, which is all that members other than 0 send."""
+    """Returns a label, a snapshot or its checksum, which is all that members other than 0 send."""
     if isinstance(checkpoint, str):
         return checkpoint
     if not isinstance(checkpoint, Mapping) or checkpoint.get("format") != _FORMAT:

@@ -20,7 +20,7 @@ _BRIEF_SECONDS = 1.0
 
 
 class Connection:
-    """It connects anew after a fork, and in a process that it is pickled to."""
+    """Reaches one run. It connects anew after a fork, and in a process that it is pickled to."""
 
     def __init__(
         self,
@@ -29,12 +29,15 @@ class Connection:
         timeout: float,
         credentials: Credentials,
         incarnation: int = 0,
+        *,
+        loss: str | None = None,
+        on_recovery: Callable[[], None] = lambda: None,
     ) -> None:
         self.endpoint = endpoint
         self.name = name
-        self.loss: str | None = None
-        """Why the hosted generators cannot be trusted until a restore or a fresh start."""
-        self.on_recovery: Callable[[], None] = lambda: None
+        self.loss = loss
+        """It says why the hosted generators cannot be trusted until a restore or a fresh start."""
+        self._on_recovery = on_recovery
         self._server = _native.Run(endpoint, name, timeout, credentials, incarnation)
         self._timeout = timeout
         self._credentials = credentials
@@ -50,7 +53,7 @@ class Connection:
 
     @property
     def generators(self) -> _native.Run:
-        """The server, for a call that hands out a hosted generator's state."""
+        """It is the server, for a call that hands out a hosted generator's state."""
         if self.loss:
             raise CheckpointError(
                 f"{self.loss}, so its generators might hand out the same numbers again; first "
@@ -61,7 +64,7 @@ class Connection:
     def recover(self) -> None:
         if self.loss:
             self.loss = None
-            self.on_recovery()
+            self._on_recovery()
 
     def check(self) -> None:
         self._server.check()
@@ -106,7 +109,7 @@ class Connection:
 
 
 class NoConnection(Connection):
-    """For a trainer whose server could not be reached. Its records are dropped."""
+    """Stands in where a trainer cannot reach its server, and drops the records."""
 
     def __init__(self, name: str, cause: str) -> None:
         super().__init__("", name, 0, Credentials(None, None, None, None, reads_environment=False))

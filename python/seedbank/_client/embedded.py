@@ -74,11 +74,15 @@ class Embedded:
                 server.stop()
 
     def connect(self, name: str, timeout: float) -> Connection:
-        connection = Connection(self.endpoint, name, timeout, self.credentials)
-        connection.loss = self.loss
-        if self._server:
-            connection.on_recovery = lambda: damage.note_recovery(self._folder)
-        return connection
+        hosts = self._server is not None
+        return Connection(
+            self.endpoint,
+            name,
+            timeout,
+            self.credentials,
+            loss=self.loss,
+            on_recovery=lambda: damage.note_recovery(self._folder) if hosts else None,
+        )
 
     def _end(self) -> None:
         # After an uncaught exception, the others are waiting for this process to die.
@@ -147,7 +151,7 @@ def disown(data_dir: StrPath, run: str | None = None) -> None:
 
 
 def _network_identity() -> str:
-    """Equal for processes that share a loopback interface, which a host name does not tell."""
+    """Returns a text that is equal for processes that share a loopback interface."""
     return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
 
 

@@ -40,8 +40,11 @@ class Registered:
                 f"the generator {self._name!r} could not be pickled with the run, so this copy of "
                 "the run cannot checkpoint or restore; join again here, and register it"
             )
-        get = operator.attrgetter(self._attribute) if self._attribute else None
-        return libraries.adapt(get(self._held) if get else self._held)
+        return libraries.adapt(self.generator())
+
+    def generator(self) -> Any:
+        """Returns the one that is in use now."""
+        return operator.attrgetter(self._attribute)(self._held) if self._attribute else self._held
 
     def find_homes(self) -> None:
         """Notes the attributes and variables that hold the generator. This searches the heap."""

@@ -35,6 +35,9 @@ class LocalStates:
             registered.find_homes()
         self._registered[name] = registered
 
+    def is_registered(self, generator: object) -> bool:
+        return any(it.generator() is generator for it in self._registered.values())
+
     def tracker(self, library: str) -> Tracker:
         return self._trackers.setdefault(library, Tracker(library))
 

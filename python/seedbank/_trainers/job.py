@@ -1,4 +1,4 @@
-"""One rank's part in one training: its steps, their scopes, their sum, and what a resume needs.
+"""One rank's share in one training. A trainer's adapter talks to nothing else.
 
 Every rank makes the same number of passes, since users' code may hold a collective call in each.
 Where the slots do not divide, a rank makes a spare one.
@@ -7,42 +7,40 @@ Where the slots do not divide, a rank makes a spare one.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-
-import torch
 
 from seedbank._base import world
 from seedbank._base.exactness import Exactness
 from seedbank._local.scope import Scope
-from seedbank._native import TensorsKind
-from seedbank._trainers import loaders
+from seedbank._run import Run
+from seedbank._trainers import evaluation
+from seedbank._trainers.dry_run import DryRun, DryRunOver
+from seedbank._trainers.feed import Feed, Offer
+from seedbank._trainers.ledger import Ledger
 from seedbank._trainers.options import Options, Trained
-from seedbank._trainers.plan import Plan, count_slots, slots_within
-from seedbank._trainers.dry_run import DryRunOver, DryRun
-from seedbank._trainers.resume import Resume, agreed_seed, generators_in, slot_read
-from seedbank._trainers.saved import Saved
+from seedbank._trainers.plan import Plan
+from seedbank._trainers.resume import Resume, agreed_seed
+from seedbank._trainers.saved import Draft
+from seedbank._trainers.seeds import RoundSeed
 from seedbank._trainers.service import Service
+from seedbank._trainers.state.job_state import JobState
+from seedbank._trainers.state.keeper import Keeper
 from seedbank._trainers.summing import sum_for
-from seedbank.errors import InvalidArgumentError
+from seedbank._trainers.threads import agreed_threads
 from seedbank.torch import _kernels
-from seedbank.torch._data.indexed import Indexed
-from seedbank.torch._data.layout import Layout
-from seedbank.torch._data.reader import Reader
 from seedbank.torch._data.step import Pass, Position, Step
-from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
-from seedbank.torch._records.state import State, state_of
+from seedbank.torch._step.stepper import Context, Stepper, deterministic_in
 from seedbank.torch._sum.fixed_sum import FixedSum
-from seedbank.torch._watch.attempt import Attempt
-from seedbank.torch._watch.proof import Proof
-from seedbank.torch._watch.settings import describe
-from seedbank.torch._watch.watch import Watch, unwrapped
 
 
 class Job:
-    watch: Watch
-    """From `start` on."""
+    """Yields the steps, runs their passes and updates, and saves and loads what a resume needs.
+
+    Every rank makes one. Its `Feed` has the data, its `Stepper` the step, and its `Ledger` the
+    checkpoints and the records.
+    """
 
     def __init__(
         self,
@@ -50,129 +48,125 @@ class Job:
         exactness: Exactness,
         folder: str,
         membership: tuple[int, int],
+        state: JobState,
         *,
         seed: int | None,
         round: int,
         resume: Resume | None,
         is_fresh: bool,
     ) -> None:
-        """Every rank makes one. A job that is neither fresh nor a resume goes on in its process."""
-        self.member, self.members = membership
-        self.resume = resume
-        self.saved = resume.saved if resume else None
-        self.plan: Plan | None = None
-        """None where the loader is the stock class's."""
-        self.sum: FixedSum | None = None
-        self.position = Position()
-        """Where the epoch that is being read was taken up."""
-        self.has_updated = False
-        self.is_epoch_open: bool | None = None
-        self.on_branch: Callable[[], None] = lambda: None
-        self.dry_run = DryRun.current()
-        self._options = options
-        self._exactness = exactness
-        is_checked = self.dry_run and not self.dry_run.replayed
-        self._schedule = Schedule.of(1 if is_checked else options.watch_every)
-        self._reader: Reader | None = None
-        self._accumulation: int | None = None
-        self._trained: Trained | None = None
-        self._loaded: list[State] = []
-        self._slots_read = list(self.saved.slots_read or ()) if self.saved else []
-        self._loaded_bookmark: str | None = None
-        self._bookmark: Callable[[], str | None] = lambda: None
-        """Of the last step that was trained."""
-        self._last_read: tuple[Position, Contents] | None = None
-        self._open = contextlib.ExitStack()
+        """A job that is neither fresh nor a resume goes on with an earlier one in its process."""
+        self._options, self._exactness, self._membership = options, exactness, membership
+        self._resume = resume
+        self._seed = agreed_seed(seed, round, resume, is_rank_zero=self.member == 0)
+        self._service = Service(folder, self._seed.value, membership, is_fresh, exactness)
+        self._feed = Feed(options, exactness, membership, self._seed, resume)
+        is_registered = self._service.seat.states.is_registered
+        self._keeper = Keeper(state, self.member, self._seed, is_registered)
+        self._ledger = Ledger(self._service, self._feed, self._keeper, exactness, resume)
+        self._stepper = Stepper(None, None, note_rank_dependence=self.note_rank_dependence)
+        self._sum: FixedSum | None = None
+        self._has_updated = self._is_suspended = False
         self._until_closed = contextlib.ExitStack()
-        self.seed = agreed_seed(seed, round, resume, is_rank_zero=self.member == 0)
-        self.service = Service(folder, self.seed.value, membership, is_fresh, exactness)
+
+    @property
+    def member(self) -> int:
+        return self._membership[0]
+
+    @property
+    def members(self) -> int:
+        return self._membership[1]
+
+    @property
+    def seed(self) -> RoundSeed:
+        return self._seed
+
+    @property
+    def run(self) -> Run:
+        return self._service.run
 
     @property
     def history(self) -> str:
-        return f"{self.service.history.id:016x}"
+        """It changes when the job begins a new history."""
+        return self._ledger.history
 
-    def breach(self, problem: str) -> None:
-        self._exactness.breach(problem, is_rank_zero=self.member == 0)
+    @property
+    def plan(self) -> Plan | None:
+        """It is None where the loader is the stock class's."""
+        return self._feed.plan
+
+    @property
+    def sum(self) -> FixedSum | None:
+        """It is None where the trainer adds the gradients."""
+        return self._sum
+
+    @property
+    def has_updated(self) -> bool:
+        return self._has_updated
 
     def count_slots(self, batch_size: int | None, accumulation: int) -> int:
-        """In a full step."""
-        if (total := self._options.global_batch_size) is not None:
-            return count_slots(total, batch_size)
-        return (self.resume and self.resume.slots(accumulation)) or self.members * accumulation
+        """Returns how many slots a full step has."""
+        return self._feed.count_slots(batch_size, accumulation)
 
-    def lay_out(
-        self,
-        loader: Any,
-        accumulation: int,
-        *,
-        why_not_ours: str | None = None,
-        data_seed: int | None = None,
-        limit: float = 1.0,
-        is_sharded: bool = False,
-        is_as_saved: bool = True,
-    ) -> Plan | None:
-        """Takes over the trainer's loader if it can. `limit` is as for `slots_within`.
+    def lay_out(self, offer: Offer) -> Plan | None:
+        """Takes over the trainer's loader if it can."""
+        return self._feed.lay_out(offer, has_started=self._ledger.has_begun)
 
-        A loader that is made for another epoch than the checkpoint's is not `is_as_saved`.
-        """
-        self.plan = self._reader = self._last_read = None
-        if self._trained:
-            self._slots_read, self._loaded_bookmark, self._bookmark = [], None, lambda: None
-        if reason := why_not_ours or loaders.why_not_readable(loader):
-            for option in "global_batch_size", "split":
-                if getattr(self._options, option) is not None:
-                    raise InvalidArgumentError(f"{option} cannot be kept, since {reason}")
-            self.breach(
-                f"{reason}. So the order, the data's draws and the gradient sum are the stock "
-                "Trainer's, and a resume may not give the same weights"
-            )
-            return None
-        source = loaders.source_of(loader, self._options.reseed, self._options.split)
-        slots = self.count_slots(source.batch_size, accumulation)
-        layout = Layout(
-            slots,
-            self.member,
-            self.members,
-            is_lockstep=True,
-            limit=slots_within(limit, slots, accumulation, source.count_slots()),
-            is_dealt_round=is_sharded and self._options.fixed_sum,
-        )
-        seed, workers = self.seed.replaced_by(data_seed), loaders.worker_options(loader)
-        self._reader = Reader(source, seed, layout, workers, self._exactness)
-        self._reader.check_ranks_agree()
-        if self.resume and is_as_saved:
-            self.resume.check_layout(self._reader)
-        self.plan, self._accumulation = Plan(self._reader, accumulation, limit), accumulation
-        if self.resume and is_as_saved and not self._trained:
-            self._loaded_bookmark = bookmark = self.resume.bookmark()
-            self._bookmark = lambda: bookmark
-            self._reader.restore(bookmark)
-        return self.plan
+    def steered_data(self) -> Mapping[str, Any]:
+        """Returns the dataset and the collator, for the adapter's `Roots`."""
+        return self._feed.steered()
 
-    def note_loaded(self, model: Any, optimizers: Sequence[Any]) -> None:
-        """Before the hooks at the start of training, which may change a tensor or put one back."""
-        if self.resume and not self._trained:
-            self._loaded = [state_of(unwrapped(model)[0], optimizers, is_wanted=self.member == 0)]
+    def note_loaded(self, model: Any, optimizers: list[Any]) -> None:
+        """Looks at the job before the hooks at the start of training, which may change it."""
+        self._ledger.note_loaded(model, optimizers)
 
     def start(self, trained: Trained) -> None:
-        """Just before the first step, and again if the trainer starts over."""
-        resume = None if self._trained else self.resume
-        self._settle_threads(trained.device)
-        self.sum = sum_for(trained, self.plan, self._options, self.breach)
-        if resume:
-            self.service.restore(resume)
-        self._trained = trained
-        self._start_watching(trained, resume)
+        """Loads and verifies our part of a checkpoint, just before the first step.
+
+        A trainer that starts over, as with smaller batches, calls it again.
+        """
+        self._until_closed.enter_context(
+            agreed_threads(trained.device, self._resume.threads() if self._resume else None)
+        )
+        outside = self._keeper.state.walk().outside.values()
+        self._sum = sum_for(trained, outside, self.plan, self._options, self._breach)
+        dry_run = DryRun.current()
+        every = 1 if dry_run and not dry_run.replayed else self._options.watch_every
+        self._ledger.begin(
+            trained,
+            Schedule.of(every),
+            self._scope,
+            is_summed=bool(self._sum),
+            is_apart=bool(dry_run),
+        )
+        is_shared = bool(self._sum and self.plan and self.plan.layout.slots > 1)
+        self._stepper = Stepper(
+            trained.model,
+            self._sum,
+            note_rank_dependence=self.note_rank_dependence,
+            keying=self._keeper.around_passes(self._breach if is_shared else None),
+        )
+
+    def note_rank_dependence(self, reason: str, *, begins_now: bool = False) -> None:
+        """Takes a reason why the job would come out differently on another number of ranks."""
+        self._ledger.verifier.note_rank_dependence(reason, begins_now=begins_now)
+
+    def undo_repeated_hooks(self) -> None:
+        """Puts the checkpoint's values back again, after hooks that had run before it was saved."""
+        self._keeper.put_back_again()
+
+    def note_cut_epoch(self) -> None:
+        """Says that the hooks at an epoch's end are about to run early, and so will run again."""
+        self._keeper.pin()
 
     def read(self, position: Position) -> Iterator[Step]:
-        """What is left of the epoch."""
-        assert self.plan
-        self.position = position
-        bookmark = self._loaded_bookmark
-        return self.plan.reader.read(position, self._scope, self.watch.schedule, bookmark)
+        """Yields what is left of the epoch."""
+        return self._feed.read(
+            position, self._scope, self._ledger.watch.schedule, self._ledger.report
+        )
 
     def stock_step(self, number: int, passes: int) -> Step:
-        """Where the loader is not ours, only the scopes are."""
+        """Returns a step without batches, where the loader is not ours and only the scopes are."""
         own = range(self.member * passes, (self.member + 1) * passes)
         return Step(
             number=number,
@@ -185,62 +179,93 @@ class Job:
             exactness=self._exactness,
         )
 
-    def enter(self, scope: Scope) -> None:
-        """Leaves the scope that is open for another. A trainer's hooks cannot hold a `with`."""
-        self.leave()
-        self._open.enter_context(_kernels.deterministic(self._exactness))
-        self._open.enter_context(scope)
+    def run_pass(self, step: Step, current: Pass, batch: Any) -> Context:
+        """Goes around a forward and backward pass."""
+        self._feed.note_pass(step, current)
+        return self._stepper.run_pass(step, current, batch, self._ledger.watch)
+
+    def open_pass(self, step: Step, current: Pass) -> Context:
+        """Begins a pass that the trainer's hooks split into `enter_model` and `summing`."""
+        self._feed.note_pass(step, current)
+        return self._stepper.open_pass(step, current)
 
     def enter_model(self, step: Step, current: Pass, batch: Any) -> None:
-        """As `enter`, for the forward and backward pass, which is recorded."""
-        self.leave()
-        self.watch.at(step.number, None if current.is_spare else current.slot)
-        is_recorded = self.watch.is_recording and not current.is_spare
-        if is_recorded and (contents := current.contents if self.plan else Contents(batch)):
-            self.watch.data(current.slot, contents)
-            if self.plan and current.slot == 0:
-                self._note_read(step, contents)
-        self.enter(step.scope(current.slot, audit=is_recorded))
+        self._stepper.enter_model(step, current, batch, self._ledger.watch)
+
+    def summing(self, step: Step, current: Pass, *, has_backward: bool) -> Context:
+        return self._stepper.summing(step, current, has_backward=has_backward)
+
+    def note_loss(self, loss: Any, scale: Any) -> None:
+        """Records a pass's loss, which `scale` turns into the slot's own."""
+        self._ledger.watch.loss(loss, scale)
+
+    def end_passes(self, step: Step) -> None:
+        self._stepper.end_passes(step, self._ledger.watch)
+
+    def amending_gradients(self) -> Context:
+        """Goes around the hooks that may change a gradient once it has been recorded."""
+        return self._ledger.watch.amending_gradients()
+
+    def clip(self, parameters: Iterable[Any], max_norm: float) -> Any:
+        """Clips the summed gradients alike on any sharding, and returns their norm."""
+        return self._stepper.clip(parameters, max_norm)
 
     def enter_update(self, step: Step) -> None:
-        """The update must draw alike on all ranks, or their copies of the model drift apart."""
-        self.has_updated, self._loaded_bookmark, self._bookmark = True, None, step.bookmark
-        self.enter(step.scope_of("optimizer"))
+        self._has_updated = True
+        self._feed.note_update(step)
+        self._keeper.note_update()
+        self._stepper.enter_update(step)
+
+    def enter(self, scope: Scope) -> None:
+        """Leaves the open scope for that of another stage of the step."""
+        self._stepper.enter(deterministic_in(scope, self._exactness))
 
     def leave(self, error: BaseException | None = None) -> None:
-        self._open.__exit__(type(error) if error else None, error, None)
+        self._stepper.leave(error)
 
-    def save(self, step: int, *, is_regular: bool, is_torn: bool = False) -> dict[str, Any]:
-        """Plain data, which is whole on rank 0. A save that is not regular may be on some ranks."""
-        proof = checkpoint = generators = None
-        if self._trained and (is_regular or (self.members == 1 and not is_torn)):
-            state = self.watch.state(self._trained.optimizers)
-            proof = Proof(step, state, self.watch.attempt.settings)
-            if is_regular:
-                self.watch.note_state(step, TensorsKind.CHECKPOINT_STATE, state)
-        if is_regular:
-            checkpoint = self.service.checkpoint(f"step-{step}")
-        if is_regular or self.members == 1:
-            generators = world.gather(generators_in(self.service.seat.states))
-        last_read = [slot_read(*self._last_read)] if self._last_read else self._slots_read[:1]
-        is_on_cpu = self._trained and self._trained.device.type == "cpu"
-        return Saved(
-            seed=self.seed,
-            layout=self._reader.describe() if self._reader else None,
-            threads=torch.get_num_threads() if is_on_cpu else None,
-            epoch=self.position.epoch,
-            epoch_began_at=self.position.epoch_began_at,
-            checkpoint=checkpoint,
-            history=self.history,
-            data_seed=str(self._reader.seed.value) if self._reader else None,
-            accumulation=self._accumulation,
-            proof=proof,
-            slots_read=last_read + self._slots_read[-1:],
-            generators=generators,
-            is_torn=is_torn,
-            is_epoch_open=self.is_epoch_open,
-            bookmark=self._bookmark(),
-        ).as_dict()
+    def end_step(self) -> None:
+        """Records the weights, and compares the step with any earlier record of it."""
+        self._ledger.watch.weights()
+
+    def largest(self, numbers: list[int]) -> list[int]:
+        """Returns the maximum of each number over the ranks, without waiting for a device if it can."""
+        if self._sum:
+            return self._sum.ranks.largest(numbers)
+        return [*map(max, zip(*world.gather(numbers)))]
+
+    def is_recorded(self, step: int) -> bool:
+        return step in self._ledger.watch.schedule
+
+    @contextlib.contextmanager
+    def evaluating(self, step: int, *batch: int, is_spare: bool) -> Iterator[None]:
+        """Goes around one batch of an evaluation, whose draws so do not depend on its rank."""
+        path: list[str | int] = [f"{evaluation.NAME}/model", step, *batch]
+        with (
+            self._sum.uncounted() if self._sum and is_spare else contextlib.nullcontext(),
+            self._keeper.generators.keyed(*path),
+            Scope(self._seed, path, None),
+        ):
+            yield
+
+    def held_states(self) -> list[bytes]:
+        """Returns the states of the generators that the job holds, which change with any draw."""
+        return self._keeper.generators.states()
+
+    def state_dict(
+        self, step: int, loop: dict[str, Any], *, is_regular: bool, is_torn: bool = False
+    ) -> Draft:
+        """Returns our part of a checkpoint, with its tensors. It is whole on rank 0.
+
+        `loop` is the adapter's own state. A save that is not regular may be on some ranks only.
+        """
+        calls = self._stepper.calls_to_all_ranks
+        return self._ledger.save(
+            step, self._seed, loop, calls, is_regular=is_regular, is_torn=is_torn
+        )
+
+    def suspend(self) -> None:
+        """Says that training ends on a signal, so that its history stays open for the resume."""
+        self._is_suspended = True
 
     @contextlib.contextmanager
     def ending(self, step: Callable[[], int]) -> Iterator[None]:
@@ -256,82 +281,16 @@ class Job:
             raise
         finally:
             with self._until_closed:
-                self._until_closed.callback(self.service.close, is_orderly=is_orderly)
+                self._until_closed.callback(self._service.close, is_orderly=is_orderly)
                 self.leave()
-                self.plan = self.sum = None
-                if self._trained:
-                    self._stop_watching(self._trained, step() if is_orderly else None)
+                self._sum = None
+                self._feed.close()
+                self._ledger.end(step() if is_orderly and not self._is_suspended else None)
+
+    def _breach(self, problem: str) -> None:
+        self._exactness.breach(problem, is_rank_zero=self.member == 0)
 
     def _scope(self, *path: str | int, audit: bool = True) -> Scope:
-        """Only a slot's scope is recorded."""
-        auditor = self.watch.auditor_for(str(path[0]), int(path[2])) if audit else None
-        return Scope(self.seed, path, auditor)
-
-    def _note_read(self, step: Step, contents: Contents) -> None:
-        assert step.position
-        self._last_read = step.position, contents
-        self._slots_read = self._slots_read or [slot_read(*self._last_read)]
-
-    def _start_watching(self, trained: Trained, resume: Resume | None) -> None:
-        # XLA would compile the fingerprints into every step.
-        is_recorded = self.service.is_there and trained.device.type != "xla"
-        schedule = self._schedule if is_recorded else Schedule()
-        membership = self.member, self.members
-        attempt = Attempt(
-            self.service.history,
-            membership,
-            self._exactness,
-            every=schedule.every,
-            logs_from=trained.logs_from,
-        )
-        attempt.on_branch = lambda: self.on_branch()
-        connection = self.service.seat.connection
-        self.watch = watch = Watch(connection, attempt, trained.model, membership, schedule)
-        layout = self._reader.describe() if self._reader else {}
-        more = {name.replace("_", " "): it for name, it in layout.items()}
-        more["fixed sum"] = bool(self.sum)
-        if not self.sum:
-            # The trainer then scales each loss for this number of ranks.
-            watch.loss_stream, more["ranks"] = f"train/on-{self.members}", self.members
-        with _kernels.deterministic(self._exactness):
-            settings = describe(trained.model, {**more, **trained.settings})
-        differs = bool(resume and (resume.differs or self.dry_run))
-        attempt.begin(trained.step, settings, is_resume=bool(resume), differs=differs)
-        if resume or schedule.every:
-            proof = self.saved.proof if resume and self.saved else None
-            watch.begin_from(trained.step, self._first_states(trained, proof), proof)
-        if differs or (resume and resume.is_branch):
-            self._slots_read = []
-        if resume and self.saved and (reader := self._reader):
-            then = self.saved.proof.settings if self.saved.proof else {}
-            # A stream shows that as it finds its place, which would take too long to do twice.
-            reader.on_other_samples = lambda problem: attempt.refute(problem, then)
-            if self._slots_read and isinstance(reader.source, Indexed) and not attempt.has_evidence:
-                attempt.check_loaded(
-                    "the last samples", lambda: (resume.why_other_data(reader, self._scope), then)
-                )
-        if not attempt.has_evidence:
-            attempt.conclude()
-
-    def _first_states(self, trained: Trained, proof: Proof | None) -> list[State]:
-        loaded, self._loaded = self._loaded, []
-        if loaded and not world.broadcast(bool(proof and proof.why_not_loaded(loaded))):
-            return loaded
-        return [*loaded, self.watch.state(trained.optimizers)]
-
-    def _stop_watching(self, trained: Trained, last_step: int | None) -> None:
-        self.watch.close()
-        if last_step is not None:
-            is_recorded = bool(self.watch.schedule.every)
-            state = self.watch.state(trained.optimizers) if is_recorded else {}
-            self.watch.attempt.stop_at(last_step)
-            self.watch.note_state(last_step, TensorsKind.END_STATE, state)
-            self.watch.attempt.end(last_step)
-
-    def _settle_threads(self, device: Any) -> None:
-        """On a CPU their number changes the rounding, so all ranks take the checkpoint's or one's."""
-        own = torch.get_num_threads()
-        wanted = world.broadcast((self.resume and self.resume.threads()) or own)
-        if device.type == "cpu" and wanted != own:
-            torch.set_num_threads(wanted)
-            self._until_closed.callback(torch.set_num_threads, own)
+        """Makes a scope, whose draws are recorded only if it is a slot's."""
+        auditor = self._ledger.watch.auditor_for(str(path[0]), int(path[2])) if audit else None
+        return Scope(self._seed, path, auditor)

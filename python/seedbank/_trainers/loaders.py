@@ -53,6 +53,13 @@ def source_of(loader: Any, reseed: Any, split: Any) -> Source:
     )
 
 
+def plain_collator(loader: Any) -> Any:
+    """Returns the user's collator, which Hugging Face's trainer may have wrapped in its own."""
+    collator = loader.collate_fn
+    is_wrapped = type(collator).__name__ == "RemoveColumnsCollator"
+    return collator.data_collator if is_wrapped else collator
+
+
 def worker_options(loader: Any) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in _WORKER_OPTIONS}
 

@@ -16,7 +16,7 @@ def keeping_dtypes(optimizers: Iterable[Any], model: Any, saved: Saved | None) -
 
     That is wanted only if the parameters have another type than they had.
     """
-    then = saved.proof.settings.get("parameter dtype") if saved and saved.proof else None
+    then = saved and saved.setting("parameter dtype")
     plain = (getattr(it, "optimizer", it) for it in optimizers if then == parameter_dtypes(model))
     loading: dict[Any, Any] = {}
 

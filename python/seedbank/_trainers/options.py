@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from seedbank._base.exactness import Exactness
@@ -32,12 +32,14 @@ class Trained:
     """What a trainer is about to train."""
 
     model: Any
-    """As it is wrapped for that."""
+    """It is inside any wrappers, such as DDP."""
     optimizers: Sequence[Any]
     device: Any
     step: int
     settings: Mapping[str, object]
-    """Those that may change the result. They can explain why a resume differs."""
+    """These may change the result, and so can explain why a resume differs."""
     logs_from: int
-    """The number under which the trainer logs the loss of step 0."""
+    """The trainer logs the loss of step 0 under this number."""
     why_not_summed: str | None
+    saved_tensors: Callable[[], Sequence[Any]]
+    """It loads the tensors in our part of the checkpoint that is being resumed."""

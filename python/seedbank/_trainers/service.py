@@ -17,6 +17,7 @@ from seedbank._client.embedded import Embedded, disown
 from seedbank._client.history import History
 from seedbank._client.seat import Seat
 from seedbank._run import Run
+from seedbank._trainers import registered
 from seedbank._trainers.resume import Resume
 from seedbank.errors import AlreadyExistsError, CheckpointError, SeedbankError, UnavailableError
 
@@ -82,13 +83,14 @@ class Service:
         if self.is_there and not (saved.checkpoint and self._restore(saved.checkpoint, resume)):
             is_first = self._membership[0] == 0
             if saved.history and is_first:
-                self.history.take_up()
+                self.history.open(self.history.id)
             if moved := world.broadcast(self.history.moved_generators() if is_first else None):
-                resume.depart(
+                resume.refute(
                     f"the hosted generators {moved} cannot be put back to where they were, since "
                     "the checkpoint lacks the server's part; resume from one that has it"
                 )
-        resume.restore_generators(self.seat.states, self._membership)
+        if problem := registered.restore(saved, self.seat.states, self._membership):
+            resume.refute(problem)
 
     def close(self, *, is_orderly: bool) -> None:
         self._part(self.seat, is_orderly=is_orderly)
@@ -101,11 +103,11 @@ class Service:
                 checkpoint, "keep_shared", _TIMEOUT, on_away=_give_up, warns=False
             )
         except CheckpointError as cause:
-            resume.depart(str(cause))
+            resume.refute(str(cause))
         except SeedbankError as cause:
             self._warn(f"the server's part of the checkpoint is not restored: {cause}")
             self.seat.connection.loss = "the server was away when the job resumed"
-            self.history.give_up()
+            self.history.pause()
         else:
             return all(world.gather(True))
         return all(world.gather(False))

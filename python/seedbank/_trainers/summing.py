@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
 
 from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.plan import Plan
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data.layout import Layout
-from seedbank.torch._shards import fsdp_modules
+from seedbank.torch._records.state import outside_parameters
+from seedbank.torch._shards import fsdp_modules, is_sharded
 from seedbank.torch._sum import models
 from seedbank.torch._sum.fixed_sum import FixedSum
 
 
 def sum_for(
-    trained: Trained, plan: Plan | None, options: Options, breach: Callable[[str], None]
+    trained: Trained,
+    outside: Iterable[Any],
+    plan: Plan | None,
+    options: Options,
+    breach: Callable[[str], None],
 ) -> FixedSum | None:
+    """Returns the job's sum, if it can have one. `outside` has its modules beside the model."""
     fixed, model = None, trained.model
+    parameters = [*outside_parameters(model, trained.optimizers).values()]
     if plan and options.fixed_sum:
         reason = models.why_not_summable(model) or _why_misdealt(plan.layout, trained)
+        if parameters and fsdp_modules(model):
+            reason = reason or "the optimizer has a parameter that the sharded model lacks"
         # One slot leaves nothing to add.
         reason = reason or (trained.why_not_summed if plan.layout.slots > 1 else None)
         if reason:
@@ -28,7 +40,10 @@ def sum_for(
             )
         elif not trained.why_not_summed:
             # Without a global batch, the user has asked for these passes on these ranks.
-            fixed = FixedSum(model, compares_passes=options.global_batch_size is not None)
+            compares_passes = options.global_batch_size is not None
+            fixed = FixedSum(_together(model, outside, parameters), compares_passes=compares_passes)
+            for parameter in parameters if plan.layout.members > 1 else ():
+                fixed.ranks.copy_first(parameter)
     caveat = models.sync_batch_norm_caveat(model)
     if not fixed:
         if plan:
@@ -38,6 +53,23 @@ def sum_for(
     if caveat:
         breach(caveat)
     return fixed
+
+
+def _together(model: Any, outside: Iterable[Any], parameters: list[Any]) -> Any:
+    """Returns one module with all that a pass may change, as a teacher's BatchNorm does its buffers."""
+    moving = [
+        module
+        for module in outside
+        if not is_sharded(module) and any(it.training and it._buffers for it in module.modules())
+    ]
+    if fsdp_modules(model) or not (moving or parameters):
+        return model
+    together = torch.nn.ModuleDict({"model": model, "outside": torch.nn.ModuleList(moving)})
+    # `ParameterList` would wrap a plain tensor anew, and the optimizer would not see its gradient.
+    together._parameters.update(
+        (f"optimizer's parameter {n}", it) for n, it in enumerate(parameters)
+    )
+    return together
 
 
 def _why_misdealt(layout: Layout, trained: Trained) -> str | None:

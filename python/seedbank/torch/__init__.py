@@ -2,6 +2,6 @@
 
 from seedbank.torch._data.loader import Loader
 from seedbank.torch._data.step import Step
-from seedbank.torch._sum.gradient_sum import GradientSum
+from seedbank.torch._step.gradient_sum import GradientSum
 
 __all__ = ["GradientSum", "Loader", "Step"]

@@ -16,7 +16,7 @@ type Settings = BTreeMap<String, String>;
 /// A history's id and its number of steps, and each attempt's settings.
 type History = (u64, u64, BTreeMap<u64, Settings>);
 /// The fields of `Repeated`.
-type Comparison = (Option<u64>, Option<String>, bool);
+type Comparison = (Option<u64>, Option<(&'static str, String)>, Option<f64>, bool);
 
 #[pymethods]
 impl Run {
@@ -94,8 +94,9 @@ impl Run {
         let parts: Vec<_> = parts.iter().map(|it| decoded(it)).collect::<Result<_>>()?;
         let side = Side::served(self.run(py)?);
         let found = within(py, patience, compare_repeated(&side, step, &parts, is_whole))?;
-        Ok(found
-            .map(|Repeated { attempt, difference, is_covered }| (attempt, difference, is_covered)))
+        Ok(found.map(|Repeated { attempt, difference, loss_error, is_covered }| {
+            (attempt, difference, loss_error, is_covered)
+        }))
     }
 }
 

@@ -15,6 +15,7 @@ pub enum Cause {
     Forward,
     Gradients,
     Weights,
+    Buffers,
     /// The model's or the optimizer's, between two steps.
     State,
     /// One of the job's own, which counts from when it was made.
@@ -48,6 +49,7 @@ impl Stream {
             source::LOSS | source::TRACED_OUTPUT => Cause::Forward,
             source::GRADIENT | source::TRACED_BACKWARD => Cause::Gradients,
             source::WEIGHT => Cause::Weights,
+            source::BUFFER => Cause::Buffers,
             source::START_STATE | source::CHECKPOINT_STATE | source::END_STATE => Cause::State,
             _ => Cause::Record,
         };
@@ -58,13 +60,13 @@ impl Stream {
         self.cause != Cause::Record && self.source.starts_with("trace/")
     }
 
-    /// Two equal jobs may trace, save and stop at different steps.
+    /// Two equal jobs may trace, save and stop at different steps, and older records lack buffers.
     pub fn is_optional(&self) -> bool {
-        self.is_trace() || self.cause == Cause::State
+        self.is_trace() || matches!(self.cause, Cause::Buffers | Cause::State)
     }
 
     pub fn is_of_parameters(&self) -> bool {
-        matches!(self.cause, Cause::Gradients | Cause::Weights) && !self.is_trace()
+        matches!(self.cause, Cause::Gradients | Cause::Weights | Cause::Buffers) && !self.is_trace()
     }
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ from seedbank._base import world
 from seedbank._trainers.huggingface import checkpoints
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.job import Job
-from seedbank._trainers.overriding import bypassed, overridden, wrapped
+from seedbank._trainers.overriding import bypassed, wrapped
+from seedbank._trainers.saved import Draft
+from seedbank.errors import InexactError
 
-_SIGNAL_HOOKS = "on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end"
 
-
-def save(trainer: Any, job: Job, output: Path, stock: Callable[[], Any]) -> Any:
-    """A save that `control` has not announced may be on some ranks only."""
+def save(
+    trainer: Any, job: Job, output: Path, loop: dict[str, Any], stock: Callable[[], Any]
+) -> Any:
+    """Runs the stock save, and adds our part. One that `control` has not announced may be on some ranks only."""
     args, step = trainer.args, trainer.state.global_step
     folder, is_regular = output / f"checkpoint-{step}", trainer.control.should_save
-    ours: list[dict[str, Any]] = []
+    ours: list[Draft] = []
 
     def save_model(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
         with _under_own_names(
@@ -29,8 +31,14 @@ def save(trainer: Any, job: Job, output: Path, stock: Callable[[], Any]) -> Any:
         ):
             stock(*arguments, **keywords)
         # Only now, since an optimizer may swap other weights in for saving.
-        saved = job.save(step, is_regular=is_regular)
-        ours.append(world.broadcast(saved) if args.save_on_each_node and is_regular else saved)
+        draft = job.state_dict(step, loop, is_regular=is_regular)
+        ours.append(world.broadcast(draft) if args.save_on_each_node and is_regular else draft)
+
+    def save_rng_state(stock: Callable[[str], None], path: str) -> None:
+        stock(path)
+        if is_regular:
+            # That is each rank's last file, and the digests must wait for it.
+            world.gather(None)
 
     def save_state(stock: Callable[[str], None], path: str) -> None:
         if not ours:
@@ -41,12 +49,20 @@ def save(trainer: Any, job: Job, output: Path, stock: Callable[[], Any]) -> Any:
         checkpoints.begin(folder)
     if is_regular:
         world.gather(None)
-    with wrapped(trainer, save_model=save_model), wrapped(trainer.state, save_to_json=save_state):
-        return stock()
+    try:
+        with (
+            wrapped(trainer, save_model=save_model, _save_rng_state=save_rng_state),
+            wrapped(trainer.state, save_to_json=save_state),
+        ):
+            return stock()
+    except InexactError:
+        if args.should_save:
+            checkpoints.take_back(folder)
+        raise
 
 
 def restore_callbacks(trainer: Any) -> None:
-    """In place, where the stock method makes new ones and so undoes a change to their arguments."""
+    """Gives them their states in place. The stock method makes new ones, with the old arguments."""
     by_name: dict[str, list[Any]] = {}
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, transformers.trainer_callback.ExportableState):
@@ -63,34 +79,11 @@ def restore_callbacks(trainer: Any) -> None:
 
 
 def has_stopped_early(trainer: Any) -> bool:
-    """Such a job's last checkpoint does not say so itself."""
+    """Whether early stopping has ended the job, which its last checkpoint does not say itself."""
     stoppers = _callbacks(trainer, transformers.EarlyStoppingCallback)
     return any(
         0 < it.early_stopping_patience_counter >= it.early_stopping_patience for it in stoppers
     )
-
-
-class SignalSaves:
-    """With `enable_jit_checkpoint`, each rank would save wherever it is when its signal comes."""
-
-    def __init__(self, trainer: Any) -> None:
-        callbacks = trainer.callback_handler.callbacks
-        self._callbacks = [it for it in callbacks if getattr(it, "jit_manager", None)]
-
-    @contextlib.contextmanager
-    def deferred(self) -> Iterator[None]:
-        muted = dict.fromkeys(_SIGNAL_HOOKS, lambda *_, **__: None)
-        with contextlib.ExitStack() as stack:
-            for callback in self._callbacks:
-                stack.enter_context(overridden(callback, **muted))
-            yield
-
-    def after_step(self, control: Any) -> None:
-        managers = [it.jit_manager for it in self._callbacks]
-        if managers and any(world.gather(any(it.is_checkpoint_requested for it in managers))):
-            control.should_save = control.should_training_stop = True
-            for manager in managers:
-                manager.is_checkpoint_requested = False
 
 
 def _under_own_names(model: Any) -> contextlib.AbstractContextManager[None]:

@@ -8,49 +8,44 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from seedbank._trainers.huggingface import rollouts, saving
+from seedbank._trainers.huggingface import rollouts, spare
 from seedbank._trainers.huggingface.library import accelerate
 from seedbank._trainers.job import Job
-from seedbank._trainers.overriding import bypassed, overridden, wrapped
+from seedbank._trainers.overriding import bypassed, overridden
 from seedbank.torch._data.step import Position, Step
 
 
 class Steps:
+    """Feeds the stock loop our steps, and runs each of its passes as the job's."""
+
     def __init__(self, trainer: Any, job: Job, *, generates: bool) -> None:
         self.ends_a_batch = False
         """Whether the `on_substep_end` that is being called is one that the user is to see."""
         self._trainer = trainer
         self._job = job
         self._generates = generates
+        self._position = Position()
         self._epoch: Iterator[Step] | None = None
         self._step: Step | None = None
         self._passes_made = self._passes_due = 0
         self._batch_ends: collections.Counter[int] = collections.Counter()
-        """By the passes made, and without the end of the step."""
+        """It counts the batches that end after so many passes, apart from the step's last."""
         self._has_entered_update = False
 
-    def begin_epoch(self, state: Any, control: Any) -> None:
-        if self._job.plan:
-            position = self._job.position
-            if self._epoch is not None:
-                position = Position(position.epoch + 1, 0, state.global_step)
-            self._job.plan.begin_epoch(position.epoch)
-            self._epoch = self._job.read(position)
-            is_over = (
-                self._job.resume
-                and not self._job.has_updated
-                and saving.has_stopped_early(self._trainer)
+    def begin_epoch(self, position: Position, *, is_over: bool) -> None:
+        """An epoch that `is_over` has no step, where the stock loop would take one."""
+        if plan := self._job.plan:
+            plan.begin_epoch(position.epoch)
+            self._position, self._epoch = (
+                position,
+                iter(()) if is_over else self._job.read(position),
             )
-            if is_over or state.global_step >= state.max_steps:
-                # From a job's last checkpoint, the stock loop would take one step more.
-                self._epoch, control.should_training_stop = iter(()), True
 
     def get_batch_samples(
         self, stock: Callable[..., Any], batches: Iterator[Any], count: int, device: Any
@@ -90,26 +85,24 @@ class Steps:
         if not step or self._passes_made >= self._passes_due:
             raise bypassed("a batch was loaded")
         current = step.passes[self._passes_made]
-        computing = job.sum.computing(step, current) if job.sum else contextlib.nullcontext()
+        working = job.plan.layout.working(step.slots, self._passes_made) if job.plan else []
         generated = (
             rollouts.computing(self._trainer, step) if self._generates else contextlib.nullcontext()
         )
-        with computing, generated, self._as_on_one_rank(step), self._without_spare_ranks(step):
-            job.enter_model(step, current, inputs)
-            try:
-                loss = stock(model, inputs, *more, **keywords)
-            except BaseException as error:
-                # The trainer may try again with smaller batches.
-                job.leave(error)
-                raise
-            job.watch.loss(loss, step.slots if job.sum else self._passes_due)
-            job.leave()
+        with (
+            generated,
+            self._as_on_one_rank(step),
+            spare.without_spare_ranks(self._trainer.accelerator, working),
+            job.run_pass(step, current, inputs),
+        ):
+            loss = stock(model, inputs, *more, **keywords)
+            job.note_loss(loss, step.slots if job.sum else self._passes_due)
         self._passes_made += 1
         if self._passes_made == self._passes_due:
-            job.watch.gradients()
+            job.end_passes(step)
         self._end_batches()
         if job.sum and current.is_spare:
-            _empty(inputs)
+            spare.empty(inputs)
             return torch.zeros_like(loss)
         # What is logged is the mean over the ranks.
         return loss * job.members if job.sum else loss
@@ -120,7 +113,7 @@ class Steps:
         if not (self._job.sum and self._job.sum.is_sharded and norm_type == 2):
             return stock(parameters, max_norm, norm_type)
         self._trainer.accelerator.unscale_gradients()
-        return self._job.sum.clip(parameters, max_norm)
+        return self._job.clip(parameters, max_norm)
 
     @contextlib.contextmanager
     def before_update(self) -> Iterator[None]:
@@ -129,7 +122,7 @@ class Steps:
         is_current = step and step.number == self._trainer.state.global_step
         if not (step and is_current and self._passes_made == self._passes_due):
             raise bypassed("a step's gradients were computed")
-        with self._job.watch.amending_gradients():
+        with self._job.amending_gradients():
             yield
         self._job.enter_update(step)
         self._has_entered_update = True
@@ -140,7 +133,7 @@ class Steps:
             raise bypassed("the weights were updated")
         self._has_entered_update = False
         if plan := self._job.plan:
-            position, slots = self._job.position, plan.layout.slots
+            position, slots = self._position, plan.layout.slots
             done = (self._step.number - position.epoch_began_at) * slots + self._step.slots
             total = plan.reader.count_slots() or state.max_steps * slots
             state.epoch = position.epoch + done / total
@@ -168,29 +161,3 @@ class Steps:
             overridden(trainer.args, average_tokens_across_devices=False, **arguments),
         ):
             yield
-
-    def _without_spare_ranks(self, step: Step) -> contextlib.AbstractContextManager[None]:
-        """In the metrics that a subclass gathers, as TRL's do."""
-        plan = self._job.plan
-        working = plan.layout.working(step.slots, self._passes_made) if plan else []
-        if all(working):
-            return contextlib.nullcontext()
-        gather = functools.partial(_gather_from, working)
-        return wrapped(self._trainer.accelerator, gather_for_metrics=gather)
-
-
-def _gather_from(
-    working: list[bool], stock: Callable[..., Any], *arguments: Any, **keywords: Any
-) -> Any:
-    def of_working_ranks(rows: Any) -> Any:
-        by_rank = rows.tensor_split(len(working))
-        return torch.cat([*itertools.compress(by_rank, working)])
-
-    return accelerate.utils.recursively_apply(of_working_ranks, stock(*arguments, **keywords))
-
-
-def _empty(inputs: Any) -> None:
-    """The stock loop goes on to count the tokens of a pass, which a spare one must not add to."""
-    for name, value in list(inputs.items()) if hasattr(inputs, "items") else ():
-        if torch.is_tensor(value) and value.dim():
-            inputs[name] = value[:0]

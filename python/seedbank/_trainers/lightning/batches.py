@@ -22,16 +22,18 @@ from seedbank.torch._data.step import Position
 
 
 class Batches:
+    """Follows the stock loop through each batch, and runs its passes and its update as the job's."""
+
     def __init__(self, pl: Any, trainer: Any, job: Job, our_callback: Any) -> None:
         self.ended_before_resume = 0
-        """Of a checkpoint from within a step. They are computed again, but do not end again."""
+        """So many batches of a step had ended at the checkpoint. They run again, but do not end again."""
         self._pl = pl
         self._trainer = trainer
         self._job = job
         self._our_callback = our_callback
         self._call = importlib.import_module(f"{pl.__name__}.trainer.call")
         self._loop = trainer.fit_loop.epoch_loop
-        self._logs = Logs(pl, trainer)
+        self._logs = Logs(pl, trainer, self._loop._results, "training_step")
         self._running: Passes | None = None
         self._last_result: Any = None
         self._has_entered_update = False
@@ -57,7 +59,7 @@ class Batches:
 
     @property
     def steps_done(self) -> int:
-        """With manual optimization, `global_step` counts every optimizer's steps."""
+        """It is not `global_step`, which with manual optimization counts every optimizer's steps."""
         loop = self._loop
         return int(loop.global_step if self._is_automatic else loop.batch_progress.total.processed)
 
@@ -67,10 +69,10 @@ class Batches:
         return self._has_entered_update and batches.processed < batches.ready
 
     def note_loss(self, loss: Any) -> None:
-        """By now it is divided for the accumulation, and multiplied for half precision."""
+        """Records a loss that has been divided for the accumulation, and scaled for half precision."""
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         factor = scaler.scale(loss.new_ones((), dtype=torch.float32)) if scaler else 1
-        self._job.watch.loss(loss, self._passes.divisor / factor)
+        self._job.note_loss(loss, self._passes.divisor / factor)
 
     def enter_model(self, batch: Any) -> None:
         self._job.enter_model(self._passes.batch.step, self._passes.current, batch)
@@ -86,7 +88,7 @@ class Batches:
             amending.close()
 
         amending.enter_context(wrapped(module, on_before_optimizer_step=last_hook))
-        amending.enter_context(job.watch.amending_gradients())
+        amending.enter_context(job.amending_gradients())
         # With manual optimization, that counts every optimizer's steps.
         update = dataclasses.replace(self._passes.batch.step, number=self._trainer.global_step)
         job.enter_update(update)
@@ -143,9 +145,7 @@ class Batches:
             self.ended_before_resume -= 1
             self._mute_end(trainer.lightning_module, *theirs)
         needs_hooks = job.sum or len(batch.passes) > 1
-        hooks = (
-            SlotHooks(self._pl, trainer.lightning_module, theirs, job.sum) if needs_hooks else None
-        )
+        hooks = SlotHooks(self._pl, trainer.lightning_module, theirs, job) if needs_hooks else None
         self._run(batch, hooks).open(first)
 
     def _run(self, batch: Batch, hooks: SlotHooks | None) -> Passes:

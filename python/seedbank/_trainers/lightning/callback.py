@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from seedbank._trainers.lightning.checkpoints import KEY
+from seedbank._trainers.lightning.checkpoints import KEY, digests_of
 from seedbank._trainers.lightning.fit import Fit
-from seedbank._trainers.overriding import bypassed
+from seedbank._trainers.overriding import bypassed, wrapped
+from seedbank._trainers.saved import resealed
 
 
 class Hooks:
-    """Beside Lightning's `Callback`. It follows the user's, so their draws come before each scope."""
+    """Is mixed into a `Callback`, which follows the user's so that their draws precede each scope."""
 
     def __init__(self) -> None:
         self.fit: Fit | None = None
         self.saved: Any = None
-        """Our part of the checkpoint that was loaded last, or what the last fit ended with."""
+        """It is our part of the checkpoint that was loaded last, or what the last fit ended with."""
         self._has_contributed = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -27,13 +29,23 @@ class Hooks:
         self.saved = checkpoint.get(KEY)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = (self.fit and self.fit.save()) or self.saved
-        self._has_contributed = True
+        """Fills in our part after the module's own hook, which may switch the weights."""
+        checkpoint[KEY], self._has_contributed = None, True
+
+        def last_hook(stock: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+            waiting.close()
+            stock(checkpoint)
+            ours = (self.fit and self.fit.save()) or self.saved
+            if KEY in checkpoint:
+                checkpoint[KEY] = resealed(ours, digests_of(checkpoint))
+
+        waiting = contextlib.ExitStack()
+        waiting.enter_context(wrapped(module, on_save_checkpoint=last_hook))
 
     def check_saved(
         self, stock: Callable[..., Any], checkpoint: dict[str, Any], *more: Any, **keywords: Any
     ) -> None:
-        """Afterwards, so that no work is lost. The module's own hook is free to drop our part."""
+        """Checks only after the save, so that no work is lost. The module's own hook is free to drop our part."""
         stock(checkpoint, *more, **keywords)
         has_contributed, self._has_contributed = self._has_contributed, False
         if "optimizer_states" in checkpoint and not (has_contributed or KEY in checkpoint):
@@ -51,17 +63,17 @@ class Hooks:
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *batch: Any) -> None:
         if outputs is not None:
             self._fitting.batches.require_computed()
-        self._fitting.job.watch.weights()
+        self._fitting.job.end_step()
         self._fitting.batches.end(outputs, *batch)
         self._fitting.after_batch()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        if self.fit:
-            self.fit.requeue.before_validation()
+        if self.fit and not trainer.sanity_checking:
+            self.fit.before_validation()
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         if self.fit:
-            self.fit.requeue.after_validation_batch()
+            self.fit.after_validation_batch()
 
     @property
     def _fitting(self) -> Fit:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from seedbank._base.log import tell
 from seedbank._trainers.saved import history_named_in
+from seedbank.torch._records.checksum import checksums_of
 
 KEY = "seedbank"
-"""Of our part."""
+"""Our part of a checkpoint is under this key."""
+_UNDIGESTED = re.compile(
+    rf"{KEY}|state_dict|optimizer_states|.*(hyper_parameters|hparams_.*|_version)"
+)
+"""The weights and the optimizers have fingerprints, and a resume loads none of the others."""
 _SUPERSEDED = "_seedbank-superseded"
-"""Beside the checkpoints. It has the histories of the jobs that a later one has started over."""
+"""This file beside the checkpoints has the histories of the jobs that a later one has started over."""
 
 
 def peek(trainer: Any, checkpoint: str | Path, **options: Any) -> dict[str, Any]:
-    """Without the tensors' contents. A sharded checkpoint is a folder, with the rest in one file."""
+    """Loads all but the tensors' contents. A sharded checkpoint is a folder with that in one file."""
     if Path(checkpoint).is_dir():
         checkpoint = Path(checkpoint, "meta.pt")
         if not checkpoint.exists():
@@ -27,8 +34,16 @@ def peek(trainer: Any, checkpoint: str | Path, **options: Any) -> dict[str, Any]
     return found
 
 
+def digests_of(checkpoint: Mapping[Any, Any]) -> dict[str, str]:
+    """Returns one for each entry that a resume loads, such as the loops' and the schedulers'."""
+    entries = {
+        str(key): it for key, it in checkpoint.items() if not _UNDIGESTED.fullmatch(str(key))
+    }
+    return dict(zip(entries, map(str, checksums_of(entries.values()))))
+
+
 def supersede_last(trainer: Any) -> None:
-    """For a job that starts from the beginning, and may crash before its first save."""
+    """Marks the last checkpoints as an earlier job's, since this one may crash before it saves."""
     for saver in trainer.checkpoint_callbacks:
         folder, name = getattr(saver, "dirpath", None), getattr(saver, "CHECKPOINT_NAME_LAST", None)
         files = Path(folder).glob(f"{name}*.ckpt") if folder and name else ()
@@ -37,7 +52,7 @@ def supersede_last(trainer: Any) -> None:
 
 
 def reinstate(trainer: Any, history: str) -> None:
-    """For a job that was resumed by its checkpoint's name."""
+    """Takes that mark back for a job that was resumed by its checkpoint's name."""
     for saver in trainer.checkpoint_callbacks:
         listed = Path(str(getattr(saver, "dirpath", None)), _SUPERSEDED)
         if listed.exists() and history in (histories := listed.read_text().split()):

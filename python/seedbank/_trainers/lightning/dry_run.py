@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from seedbank._trainers.dry_run import DryRun
 from seedbank._trainers.lightning.checkpoints import KEY, peek
 from seedbank._trainers.overriding import overridden, wrapped
-from seedbank._trainers.dry_run import DryRun
 from seedbank._trainers.saved import history_named_in
 
 

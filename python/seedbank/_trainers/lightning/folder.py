@@ -5,31 +5,38 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 from seedbank import _native
 from seedbank._base import world
-from seedbank._client.embedded import FOLDER
+from seedbank._trainers import records
 from seedbank._trainers.resume import Resume
 from seedbank.errors import SeedbankError
-from seedbank.torch._records.schedule import Schedule
 
 
 class Folder:
-    """Every rank makes one."""
+    """Finds the folder, and brings the records of a resume there. Every rank makes one."""
 
-    def __init__(self, trainer: Any, resume: Resume | None, saved_in: Any) -> None:
+    def __init__(
+        self, trainer: Any, resume: Resume | None, checkpoint: str, saved_in: str | None
+    ) -> None:
         """`saved_in` is what `within_root` was for the job that saved the checkpoint."""
         logs = str(trainer.log_dir or trainer.default_root_dir)
         self._root = str(getattr(trainer.logger, "save_dir", None) or trainer.default_root_dir)
         self.path = logs
         if trainer.is_global_zero and "://" not in logs + self._root:
             chosen = _own(trainer, Path(logs))
+            if resume and (history := records.history_wanted(resume, chosen)):
+                own, earlier = chosen, Path(self._root, saved_in or "")
+                if (chosen := _taken_up(earlier, own, resume, history)) == own:
+                    near = (
+                        it / part
+                        for it in records.around(checkpoint)
+                        for part in ("", saved_in or "")
+                    )
+                    records.copy_records([earlier, *near], own, history)
             with contextlib.suppress(OSError, SeedbankError):
-                if resume and isinstance(saved_in, str):
-                    chosen = _taken_up(Path(self._root, saved_in), chosen, resume)
                 if not _is_same(chosen, logs) and not os.environ.get("SEEDBANK_ENDPOINT"):
                     _native.leave_note(
                         logs, in_folder=os.path.relpath(chosen.resolve(), Path(logs).resolve())
@@ -49,19 +56,13 @@ def _own(trainer: Any, logs: Path) -> Path:
     return Path(saves) if is_named and _is_same(logs, ".") else logs
 
 
-def _taken_up(earlier: Path, own: Path, resume: Resume) -> Path:
+def _taken_up(earlier: Path, own: Path, resume: Resume, history: int) -> Path:
     """A job that has crashed goes on in its store. Any other keeps that, and this one gets a copy."""
-    history = resume.saved and resume.saved.history
-    # A traced rerun is there to record a step that is known to differ.
-    if not history or (own / FOLDER).exists() or Schedule.of(0).traced:
-        return own
-    store, is_finished, histories = _native.histories_in(earlier) or (earlier, False, [])
-    if int(history, 16) not in histories:
-        return own
-    is_next = int(history, 16) == histories[0] and not (resume.is_branch or resume.differs)
-    if is_next and not (is_finished or _is_in_use(store)):
-        return store.parent
-    shutil.copytree(store, own / FOLDER, ignore=shutil.ignore_patterns("damaged"))
+    with contextlib.suppress(OSError, SeedbankError):
+        store, is_finished, histories = _native.histories_in(earlier) or (earlier, False, [])
+        is_next = histories[:1] == [history] and not (resume.is_branch or resume.differs)
+        if is_next and not (is_finished or _is_in_use(store)):
+            return store.parent
     return own
 
 

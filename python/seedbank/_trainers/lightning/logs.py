@@ -1,4 +1,4 @@
-"""What `training_step` logs, as one rank would have logged it for all the slots."""
+"""What a step logs, as one rank would have logged it for all the batches."""
 
 from __future__ import annotations
 
@@ -19,16 +19,18 @@ _MEANS = "mean", "avg", torch.mean
 class Logs:
     """The ranks hold their values back, and then each logs those of all, in the slots' order."""
 
-    def __init__(self, pl: Any, trainer: Any) -> None:
+    def __init__(self, pl: Any, trainer: Any, results: Any, hook: str) -> None:
+        """`results` is the loop's collection, into which the module's `hook` logs."""
         self._trainer = trainer
-        self._results = trainer.fit_loop.epoch_loop._results
+        self._results = results
+        self._hook = hook
         self._log: Callable[..., None] = self._results.log
         self._size_of = importlib.import_module(f"{pl.__name__}.utilities.data").extract_batch_size
         self._current: Pass | None = None
         self._held: list[tuple[int, str, Any, dict[str, Any]]] = []
 
     def hooked(self) -> contextlib.AbstractContextManager[None]:
-        """Once for the whole fit, since a compiled step would compile anew for each new function."""
+        """Lasts for the whole fit, since a compiled step would compile anew for each new function."""
         return wrapped(self._results, log=torch.compiler.disable(self._hold))
 
     @contextlib.contextmanager
@@ -37,21 +39,19 @@ class Logs:
             yield
 
     def release(self, ranks: Ranks) -> None:
-        """Every rank calls it."""
+        """Logs what all the ranks have held back. Every rank calls it."""
         held, self._held = self._held, []
         everyones = [entry for entries in ranks.gather(held) for entry in entries]
         for _, name, sent, options in sorted(everyones, key=lambda it: it[0]):
             value = sent.to(self._trainer.strategy.root_device)
             # Lightning warns of an epoch's value that is not synchronized, as this one has been.
-            self._log(
-                "training_step", name, value, **options, sync_dist=True, sync_dist_fn=_as_it_is
-            )
+            self._log(self._hook, name, value, **options, sync_dist=True, sync_dist_fn=_as_it_is)
 
     def _hold(
         self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
     ) -> None:
         is_plain = torch.is_tensor(value) and not options["enable_graph"]
-        if not (self._current and hook == "training_step" and is_plain):
+        if not (self._current and hook == self._hook and is_plain):
             log(hook, name, value, **options)
         elif not self._current.is_spare:
             is_weighted = options["on_epoch"] and options["reduce_fx"] in _MEANS

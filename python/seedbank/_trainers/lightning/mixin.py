@@ -6,14 +6,15 @@ import weakref
 from typing import Any, ClassVar
 
 from seedbank._run import Run
+from seedbank._trainers.dry_run import DryRun
 from seedbank._trainers.lightning.callback import Hooks
 from seedbank._trainers.lightning.fit import Fit, given_seed
+from seedbank._trainers.lightning.signals import skip_saves_on_exception
 from seedbank._trainers.options import Options
-from seedbank._trainers.dry_run import DryRun
 from seedbank.errors import InexactError
 
 _rounds: weakref.WeakKeyDictionary[Any, dict[int | None, int]] = weakref.WeakKeyDictionary()
-"""By module and seed, how often it has been fitted. A second fit usually has a new trainer."""
+"""It has, by module and seed, how often that has been fitted. A second fit usually has a new trainer."""
 
 
 class Mixin:
@@ -42,7 +43,7 @@ class Mixin:
 
     @property
     def seedbank_run(self) -> Run | None:
-        """During `fit`, from `on_train_start` on."""
+        """It is the job's run during `fit`, from `on_train_start` on."""
         fit = self._seedbank_callback.fit
         return fit.run if fit else None
 
@@ -74,15 +75,7 @@ class Mixin:
             with fit.hooked():
                 super()._fit_impl(*arguments, **keywords)  # type: ignore[misc]
         except InexactError:
-            _skip_saves_on_exception(self._pl, self)
+            skip_saves_on_exception(self._pl, self)
             raise
         finally:
             callback.fit, self._seedbank_round = None, fit.round
-
-
-def _skip_saves_on_exception(pl: Any, trainer: Any) -> None:
-    """Once, so that a refusal leaves every checkpoint as it was."""
-    for callback in trainer.callbacks:
-        if isinstance(callback, pl.callbacks.Checkpoint):
-            own = vars(callback)
-            own["on_exception"] = lambda *_, own=own: own.pop("on_exception")

@@ -22,17 +22,19 @@ from seedbank.torch._data.step import Pass
 from seedbank.torch._sum import ddp
 
 MakeClosure = Callable[[Any], Any]
-"""Lightning's closure for a batch that is on the device."""
+"""It makes Lightning's closure for a batch that is on the device."""
 
 
 class Passes:
+    """Runs them one after the other, each with the hooks that belong to its slot."""
+
     def __init__(
         self, pl: Any, trainer: Any, job: Job, batch: Batch, logs: Logs, hooks: SlotHooks | None
     ) -> None:
         self.batch = batch
         self.current = batch.passes[0]
         self.divisor = 1
-        """Of the current pass's loss."""
+        """The current pass's loss is divided by this."""
         self.during_pass = contextlib.ExitStack()
         """A pass opens before its transfer, and closes after its backward pass."""
         self._trainer = trainer
@@ -44,8 +46,7 @@ class Passes:
 
     def open(self, current: Pass) -> None:
         self.current, job, step = current, self._job, self.batch.step
-        if job.sum:
-            self.during_pass.enter_context(job.sum.isolating(step, current))
+        self.during_pass.enter_context(job.open_pass(step, current))
         if self._hooks:
             is_hidden = current is not self.batch.passes[0]
             self.during_pass.enter_context(self._hooks.around_pass(current, is_hidden=is_hidden))
@@ -76,11 +77,10 @@ class Passes:
                 "the optimizer calls its closure again, which works only where a rank has one slot "
                 "in a step and does not accumulate; give each slot a rank, or make the batches larger"
             )
-        if self._job.sum:
-            self.during_pass.enter_context(self._job.sum.isolating(self.batch.step, self.current))
+        self.during_pass.enter_context(self._job.open_pass(self.batch.step, self.current))
 
     def _announce(self, batch: Any, index: int) -> Any:
-        """What Lightning does to a batch before `training_step`."""
+        """Does to a batch what Lightning does before `training_step`."""
         trainer, call = self._trainer, self._call
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
@@ -97,10 +97,10 @@ class Passes:
             if job.sum and job.plan:
                 divisor = job.plan.layout.slots
                 stack.enter_context(self._logs.holding(current))
-                if trainer.fit_loop._skip_backward:
-                    stack.enter_context(ddp.set_aside(wrappers))
-                else:
-                    stack.enter_context(job.sum.summing(self.batch.step, current))
+                has_backward = not trainer.fit_loop._skip_backward
+                stack.enter_context(
+                    job.summing(self.batch.step, current, has_backward=has_backward)
+                )
             elif job.plan and job.plan.passes != job.plan.accumulation:
                 divisor = job.plan.passes
                 for it in wrappers:

@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from seedbank._trainers.lightning.validation import monitored
+from seedbank.torch._watch.explanations import EVALUATION_STEERS, NOTHING, THE_SCHEDULE
+
 _OF_TRAINER = "precision gradient_clip_val gradient_clip_algorithm max_steps max_epochs"
 _OF_TRAINER += " limit_train_batches limit_val_batches val_check_interval check_val_every_n_epoch"
 _OF_TRAINER += " reload_dataloaders_every_n_epochs"
@@ -14,8 +17,10 @@ _WITHOUT_EFFECT = re.compile(
 """Such a name differs in many a resume, and would then pass for the cause of any fault."""
 
 
-def settings_of(trainer: Any) -> dict[str, object]:
+def settings_of(pl: Any, trainer: Any) -> dict[str, object]:
     found = {it: getattr(trainer, it) for it in _OF_TRAINER.split()}
+    steered = [*monitored(pl, trainer).values(), NOTHING]
+    found[EVALUATION_STEERS] = THE_SCHEDULE if THE_SCHEDULE in steered else steered[0]
     for number, optimizer in enumerate(trainer.optimizers):
         owner = f"optimizer {number}" if number else "optimizer"
         found[owner] = type(optimizer).__name__

@@ -18,9 +18,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from seedbank._local import libraries
+from seedbank._trainers.job import Job
 from seedbank._trainers.overriding import wrapped
 from seedbank.torch._data.step import Pass
-from seedbank.torch._sum.fixed_sum import FixedSum
 
 _ONCE = "on_before_zero_grad"
 _HOOKS = "on_train_batch_start", "on_before_backward", "on_after_backward", _ONCE
@@ -28,13 +28,12 @@ _PLAIN = bool, int, float, str, bytes, type(None)
 
 
 class SlotHooks:
-    """For one batch."""
+    """Wraps the hooks during one batch."""
 
-    def __init__(
-        self, pl: Any, module: Any, callbacks: list[Any], fixed_sum: FixedSum | None
-    ) -> None:
+    def __init__(self, pl: Any, module: Any, callbacks: list[Any], job: Job) -> None:
         self._module = module
-        self._sum = fixed_sum
+        self._job = job
+        self._sum = job.sum
         owners = [*((it, pl.Callback) for it in callbacks), (module, pl.LightningModule)]
         self._hooks = [
             (owner, name)
@@ -73,12 +72,12 @@ class SlotHooks:
             return _leaves(own_arguments[0])
 
         self._look(was_for_slot=True)
-        before, draws = subject(), libraries.default_states()
+        before, draws = subject(), self._draws()
         versions = _versions(before)
         with _Touched() as touched:
             result = hook(*arguments)
         is_opaque = not all(isinstance(it, (torch.Tensor, *_PLAIN)) for it in before)
-        has_changed = _versions(subject()) != versions or libraries.default_states() != draws
+        has_changed = _versions(subject()) != versions or self._draws() != draws
         is_for_slot = is_opaque or has_changed or not touched.ids.isdisjoint(map(id, before))
         is_before_forward = name == "on_train_batch_start"
         if is_for_slot:
@@ -87,6 +86,9 @@ class SlotHooks:
             self._sum.buffers.accept(touched.ids)
         self._look(was_for_slot=is_for_slot or (is_before_forward and self._begins_step))
         return result
+
+    def _draws(self) -> tuple[Any, ...]:
+        return libraries.default_states(), self._job.held_states()
 
     def _look(self, *, was_for_slot: bool) -> None:
         if self._sum and self._sum.parameters:

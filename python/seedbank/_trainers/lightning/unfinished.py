@@ -6,63 +6,58 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-
-from seedbank._base.exactness import is_branching
+from seedbank._trainers.lightning.metrics import Metrics
 from seedbank._trainers.overriding import overridden, wrapped
 
 
 class Unfinished:
+    """Makes up for the validation, the step of a plateau's scheduler and the end of training."""
+
     def __init__(self, pl: Any, trainer: Any) -> None:
         self._pl = pl
         self._trainer = trainer
         self._loop = trainer.fit_loop
-        self._metrics: dict[str, Any] = {}
+        self._metrics = Metrics(trainer)
         self._has_ended = False
         self._owes_validation = self._owes_plateau = self._owes_end = False
 
-    def hooked(self) -> contextlib.AbstractContextManager[None]:
-        return wrapped(
-            self._loop, run=self._run, on_advance_end=self._end_epoch, on_run_end=self._end
-        )
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        with (
+            wrapped(
+                self._loop, run=self._run, on_advance_end=self._end_epoch, on_run_end=self._end
+            ),
+            self._metrics.hooked(),
+        ):
+            yield
 
-    def to_save(self) -> dict[str, Any]:
-        metrics = self._trainer._logger_connector._callback_metrics.items()
-        numbers = {name: it for name, it in metrics if torch.is_tensor(it) and it.numel() == 1}
-        named = (
-            self._trainer.lightning_module.named_parameters()
-            if self._having("BaseFinetuning")
-            else ()
-        )
-        return {
-            "metrics": {name: it.detach().cpu() for name, it in numbers.items()},
-            "has_ended": self._has_ended,
-            "unfrozen": [name for name, it in named if it.requires_grad],
-        }
+    def state_dict(self) -> dict[str, Any]:
+        return self._metrics.state_dict() | {"has_ended": self._has_ended}
 
     def take_up(self, saved: Mapping[str, Any]) -> None:
-        """Once the counters are loaded."""
+        """Finds what is owed. Call it once the counters are loaded."""
         if "metrics" not in saved:
             return
-        trainer, epochs = self._trainer, self._loop.epoch_progress.total
+        epochs = self._loop.epoch_progress.total
         batches = self._loop.epoch_loop.batch_progress.total
-        self._metrics = dict(saved["metrics"])
+        self._metrics.load_state_dict(saved)
         self._owes_validation = (
             batches.completed < batches.processed and not saved["batches_into_step"]
         )
         self._owes_plateau = epochs.completed < epochs.processed and not saved["is_epoch_cut"]
         self._owes_end = not saved["has_ended"]
-        # That callback freezes them at each start, and unfreezes them only in one epoch.
-        for name, parameter in trainer.lightning_module.named_parameters():
-            parameter.requires_grad |= name in saved["unfrozen"]
+        # Version 2 of our part has these in place of what has moved.
+        for name, parameter in self._trainer.lightning_module.named_parameters():
+            parameter.requires_grad |= name in saved.get("unfrozen", ())
+
+    def stay_stopped(self) -> None:
+        """Ends a resumed fit at once if early stopping had ended it."""
         stoppers = self._having("EarlyStopping")
         if any(it.stopped_epoch or it.wait_count >= it.patience > 0 for it in stoppers):
-            trainer.should_stop = not is_branching()
+            self._trainer.should_stop = True
 
     def before_epochs(self) -> None:
-        # Only now, since the sanity check clears them.
-        self._trainer._logger_connector._callback_metrics.update(self._metrics)
-        self._metrics = {}
+        self._metrics.begin_epochs()
         if self._owes_plateau:
             self._owes_plateau = False
             self._loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
@@ -77,6 +72,7 @@ class Unfinished:
             loop.on_iteration_done()
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
+        self._metrics.end_epoch()
         # In the epoch that it was resumed in, Lightning would not step `ReduceLROnPlateau`.
         with overridden(self._loop, _restarting=False):
             stock()

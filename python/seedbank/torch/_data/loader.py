@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from seedbank._base import checked
+from seedbank._base.exactness import asked_branch
+from seedbank._base.verdict import Check, differed, judge
 from seedbank.errors import CheckpointError
 from seedbank.torch._data.layout import why_not_resumable
 from seedbank.torch._data.reader import Reader
@@ -61,7 +63,9 @@ class Loader:
         is_within = self._position.step_in_epoch > 0
         bookmark = self._loaded_bookmark or (self._bookmark() if is_within else None)
         self._loaded_bookmark = None
-        for step in self._reader.read(self._position, self._scopes, recorded, bookmark):
+        for step in self._reader.read(
+            self._position, self._scopes, recorded, bookmark, self._report
+        ):
             if recorder := self._recorder():
                 contents = {it.slot: it.contents for it in step.passes if not it.is_spare}
                 recorder.loaded(step.loader, step.number, contents)
@@ -70,29 +74,25 @@ class Loader:
         self._position = self._position.after_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last step that was yielded."""
-        bookmark = self._loaded_bookmark or self._bookmark()
-        return self._reader.describe() | {
-            # Under a key of its own, `torch.distributed.checkpoint` would refuse older states.
-            "format_version": (2, bookmark) if bookmark else 1,
-            "seed": str(self._reader.seed.value),
-            **dataclasses.asdict(self._position),
-        }
+        """Returns the position after the last step that was yielded."""
+        state = self._reader.describe() | dataclasses.asdict(self._position)
+        state |= {"format_version": 1, "seed": str(self._reader.seed.value)}
+        # `torch.distributed.checkpoint` loads the keys that it finds here, so they never vary.
+        if self._reader.has_bookmarks:
+            state |= {"format_version": 3, "bookmark": self._loaded_bookmark or self._bookmark()}
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Goes on from there, on any number of ranks. Another layout or seed is refused."""
         is_mapping = isinstance(state_dict, Mapping)
-        version = state_dict.get("format_version", 1) if is_mapping else 1
-        version, bookmark = version if isinstance(version, list | tuple) else (version, None)
-        if version != (2 if bookmark else 1):
-            raise CheckpointError("the loader's state is of a newer format; upgrade seedbank")
-        if not is_mapping or self.state_dict().keys() - state_dict.keys():
+        bookmark = _bookmark_in(state_dict) if is_mapping else None
+        if not is_mapping or self.state_dict().keys() - {"bookmark", *state_dict}:
             raise CheckpointError(f"expected a loader's state_dict, not {state_dict!r:.80}")
         position = [
             checked.integer(it, state_dict[it]) for it in ("epoch", "step_in_epoch", "step")
         ]
         if problem := why_not_resumable(state_dict, self._reader.describe()):
-            self._depart(problem)
+            self._report(differed(problem))
             bookmark = None
         self._reader.restore(bookmark)
         self._loaded_bookmark, self._bookmark = bookmark, lambda: bookmark
@@ -106,10 +106,25 @@ class Loader:
         # Only now, since the run may have been restored after this loader was.
         saved, seed, self._saved_seed = self._saved_seed, self._reader.seed.value, None
         if saved not in (None, seed):
-            self._depart(
+            problem = (
                 f"the loader was saved with the seed {saved} and now has {seed}, so this epoch "
                 "will repeat some samples and miss others; resume with the same seed"
             )
+            self._report(differed(problem))
 
-    def _depart(self, problem: str) -> None:
-        self._reader.exactness.breach_on_resume(problem, is_rank_zero=self._reader.layout.member == 0)
+    def _report(self, check: Check) -> None:
+        """A loader has no history, so under any name of a branch it accepts the difference."""
+        if not asked_branch():
+            judge([check], self._reader.exactness, is_rank_zero=self._reader.layout.member == 0)
+
+
+def _bookmark_in(state: Mapping[str, Any]) -> str | None:
+    """Version 1 has none, and version 2 has it beside its number."""
+    match state.get("format_version", 1):
+        case 1:
+            return None
+        case (2, str() as bookmark):
+            return bookmark
+        case 3:
+            return state.get("bookmark")
+    raise CheckpointError("the loader's state is of a newer format; upgrade seedbank")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from seedbank._base.exactness import Exactness
+from seedbank._base.verdict import Check, differed
 from seedbank._local.scope import Seed, derive
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data import bookmarks
@@ -36,35 +37,34 @@ class Reader:
         self.seed = seed
         self.layout = layout
         self.exactness = exactness
-        self.on_other_samples = self._refuse_other_samples
         self._count: int | None = None
         self._first_count = self.count_slots()
         self._has_probed = False
-        self._tasks = _Tasks()
+        self._tasks = Tasks()
         options = {**workers, "in_order": True} if "in_order" in workers else dict(workers)
         if most := source.most_workers(layout):
             options["num_workers"] = min(options.get("num_workers", 0), most)
         if isinstance(source, Split):
             # Each epoch is split from the dataset as it is by then.
             options["persistent_workers"] = False
-        options["worker_init_fn"] = functools.partial(_start_worker, workers.get("worker_init_fn"))
+        options["worker_init_fn"] = functools.partial(start_worker, workers.get("worker_init_fn"))
         # Otherwise each epoch would take a draw from the default generator.
         options["generator"] = torch.Generator()
         self._workers = torch.utils.data.DataLoader(
-            source, batch_size=None, sampler=self._tasks, collate_fn=_unchanged, **options
+            source, batch_size=None, sampler=self._tasks, collate_fn=unchanged, **options
         )
 
     def count_slots(self) -> int | None:
-        """In an epoch, if that is known."""
+        """Returns how many slots an epoch has, if that is known."""
         count, limit = self._count or self.source.count_slots(), self.layout.limit
         return count if count is None or limit is None else min(count, limit)
 
     def fix_length(self, count: int | None, limit: int | None) -> None:
-        """For a trainer, which plans each epoch before it reads it."""
+        """Sets the epoch's length for a trainer, which plans each epoch before it reads it."""
         self._count, self.layout = count, dataclasses.replace(self.layout, limit=limit)
 
     def describe(self) -> dict[str, Any]:
-        """What a resume must agree on."""
+        """Returns the layout that a resume must agree on."""
         # A sampler's epochs may differ in length, so its first one counts.
         has_sampler = isinstance(self.source, Indexed) and self.source.has_sampler
         return {
@@ -73,14 +73,30 @@ class Reader:
             "epoch_slots": self._first_count if has_sampler else self.count_slots(),
         }
 
+    @property
+    def has_bookmarks(self) -> bool:
+        """Whether a position may be too little to find a step again."""
+        source = self.source
+        is_plain = isinstance(source, Indexed) and not source.has_sampler
+        return not is_plain or bookmarks.is_stateful(source.dataset)
+
     def restore(self, bookmark: str | None) -> None:
+        """Gives the dataset and the sampler their states back, before any hook looks at them."""
         if bookmark:
             self.source.restore(bookmarks.from_text(bookmark))
 
     def read(
-        self, start: Position, scopes: Scopes, recorded: Schedule, bookmark: str | None = None
+        self,
+        start: Position,
+        scopes: Scopes,
+        recorded: Schedule,
+        bookmark: str | None,
+        report: Callable[[Check], None],
     ) -> Iterator[Step]:
-        """What is left of the epoch. Those steps that are `recorded` come with their contents."""
+        """Yields what is left of the epoch. The steps that are `recorded` come with their contents.
+
+        Every rank calls `report` if the data near the bookmark are not as they were.
+        """
         epoch = Epoch(self.seed.value, start.epoch, recorded.counted_from(start.epoch_began_at))
         if not self._has_probed and (problem := self.source.why_order_may_change(epoch)):
             self.exactness.breach(problem, is_rank_zero=self.layout.member == 0)
@@ -93,7 +109,7 @@ class Reader:
             load=functools.partial(self._load, epoch),
             workers=self._workers.num_workers,
             ahead=self._workers.num_workers * (self._workers.prefetch_factor or 0),
-            on_other_samples=lambda: self.on_other_samples(_other_samples(start.step)),
+            on_other_samples=lambda: report(_other_samples(start.step)),
         )
         position = start
         for taken in self.source.steps(request):
@@ -101,7 +117,7 @@ class Reader:
             position = position.after_step()
 
     def check_ranks_agree(self) -> None:
-        """On the layout, since ranks that take different numbers of steps would hang."""
+        """Raises if the ranks' layouts differ, since with different numbers of steps they hang."""
         for member, theirs in enumerate(everyone := self.layout.gather(self.describe())):
             if theirs != everyone[0]:
                 raise InvalidArgumentError(
@@ -168,17 +184,14 @@ class Reader:
             )
         self.exactness.breach(problem, is_rank_zero=self.layout.member == 0)
 
-    def _refuse_other_samples(self, problem: str) -> None:
-        self.exactness.breach_on_resume(problem, is_rank_zero=self.layout.member == 0)
 
-
-def _other_samples(step: int) -> str:
-    return (
+def _other_samples(step: int) -> Check:
+    return differed(
         f"the data have other samples near step {step} than they had when the checkpoint was saved"
     )
 
 
-class _Tasks:
+class Tasks:
     """A sampler that is given a new list for each epoch, since persistent workers keep their own."""
 
     listed: Iterator[Any] = iter(())
@@ -187,12 +200,13 @@ class _Tasks:
         return self.listed
 
 
-def _unchanged(piece: Any) -> Any:
+def unchanged(piece: Any) -> Any:
+    """Stands for the collator of a loader whose tasks collate for themselves."""
     return piece
 
 
-def _start_worker(theirs: Callable[[int], None] | None, worker: int) -> None:
-    # Users' code looks for its own dataset here. The worker goes on indexing ours.
+def start_worker(theirs: Callable[[int], None] | None, worker: int) -> None:
+    """Shows users' code its own dataset in the worker's info. The worker goes on indexing ours."""
     info = torch.utils.data.get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if theirs:

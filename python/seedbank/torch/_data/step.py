@@ -14,22 +14,26 @@ from seedbank.torch._records.schedule import Schedule
 
 
 class Scopes(Protocol):
+    """Makes the scope for a path."""
+
     def __call__(self, *path: str | int, audit: bool = True) -> Scope: ...
 
 
 class Recorder(Protocol):
-    """What a plain loop tells `Run.watch`."""
+    """What a plain loop's loader and sum tell `Run.watch`."""
 
     schedule: Schedule
 
     def loaded(self, loader: str, step: int, contents: Mapping[int, Contents | None]) -> None: ...
+    def begin_pass(self, step: Step, current: Pass, batch: Any) -> bool: ...
+    def note_rank_dependence(self, reason: str) -> None: ...
     def at(self, step: int, slot: int | None = None) -> None: ...
     def gradients(self) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """Just before a step. It is the same on every rank."""
+    """The point in training just before a step. It is the same on every rank."""
 
     epoch: int = 0
     step_in_epoch: int = 0
@@ -64,7 +68,7 @@ class Step:
     """This rank's part of one global batch. The fields after `batches` are for seedbank's own use."""
 
     number: int
-    """From 0, and on through the epochs."""
+    """It counts from 0, and on through the epochs."""
     epoch: int
     slots: int
     """How many the step has over all ranks. The last step of an epoch may have fewer."""
@@ -76,19 +80,19 @@ class Step:
     exactness: Exactness = dataclasses.field(repr=False)
     position: Position | None = dataclasses.field(default=None, repr=False)
     bookmark: Callable[[], str | None] = dataclasses.field(default=lambda: None, repr=False)
-    """What a resume after this step needs beside its position."""
+    """It returns what a resume after this step needs beside its position."""
     recorder: Recorder | None = dataclasses.field(default=None, repr=False)
     _updates: Iterator[int] = dataclasses.field(default_factory=itertools.count, repr=False)
 
     def scope(self, slot: int, *, audit: bool = True) -> Scope:
-        """The scope for the model's draws in a slot."""
+        """Returns the scope for the model's draws in a slot."""
         return self.scopes(f"{self.loader}/model", self.number, slot, audit=audit)
 
-    def scope_of(self, part: str, *path: int) -> Scope:
-        """The scope for another part of the step, which is not recorded."""
-        return self.scopes(f"{self.loader}/{part}", self.number, *path, audit=False)
+    def scope_of(self, stage: str, *path: int) -> Scope:
+        """Returns the scope for another stage of the step, which is not recorded."""
+        return self.scopes(f"{self.loader}/{stage}", self.number, *path, audit=False)
 
     def scope_of_next_update(self) -> Scope:
-        """A step may have several optimizers, or use one twice."""
+        """Returns another scope each time, as a step may have several optimizers or use one twice."""
         count = next(self._updates)
         return self.scope_of("optimizer", *[count] * (count > 0))

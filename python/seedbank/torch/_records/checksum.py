@@ -19,7 +19,7 @@ _DEEPEST = 8
 
 
 class Checksum:
-    """Of tensors, arrays, images and plain values, in any nesting. `int` waits for the devices.
+    """Covers tensors, arrays, images and plain values, in any nesting. `int` waits for the devices.
 
     With a `tally`, its tensors are read together with that one's others.
     """
@@ -60,7 +60,7 @@ class Checksum:
 
 
 def leaves(value: Any, depth: int = 0) -> list[Any]:
-    """Of any other object it takes only the tensors and arrays, since it might lead anywhere."""
+    """Flattens a value. Of an unknown object, which might lead anywhere, it takes only the arrays."""
     kind = type(value)
     if kind in _PLAIN or kind is bytes or isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return [value]
@@ -83,12 +83,13 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
 
 
 def is_readable(tensor: Any) -> bool:
+    """Whether a tensor's own memory holds its values."""
     is_unusual = tensor.is_meta or tensor.is_nested or tensor.is_quantized
     return not (is_wrapper(tensor) or is_unusual or torch.nn.parameter.is_lazy(tensor))
 
 
 def checksums_of(values: Iterable[Any], *, sees_whole: bool = False) -> list[Checksum]:
-    """With one launch and one copy for them all."""
+    """Returns a checksum for each value, with one launch and one copy for them all."""
     tally = Tally(sees_whole=sees_whole)
     checksums = [Checksum(it, tally) for it in values]
     tally.send_for()
@@ -99,6 +100,27 @@ def _parts_of(tensor: Any, tally: Tally) -> list[Any]:
     if tally.sees_whole and is_dtensor(tensor):
         return [str(tensor.dtype), tuple(tensor.shape), *tally.sums_of_whole(tensor)]
     if not is_readable(tensor):
-        return [str(tensor.dtype)]
+        inner = (it for held in _held_by(tensor) for it in _parts_of(held, tally))
+        return [str(tensor.dtype), *inner]
     with torch._C.DisableTorchFunctionSubclass():
         return [str(tensor.dtype), tuple(tensor.shape), *tally.sums_of(tensor)]
+
+
+def _held_by(tensor: Any) -> list[Any]:
+    """Returns the plain tensors that make up a quantized, nested or wrapped one."""
+    if tensor.is_quantized:
+        if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+            scaling = torch.tensor([tensor.q_scale(), tensor.q_zero_point()], dtype=torch.float64)
+            return [tensor.int_repr(), scaling]
+        return [
+            tensor.int_repr(),
+            tensor.q_per_channel_scales(),
+            tensor.q_per_channel_zero_points(),
+        ]
+    if tensor.is_nested:
+        return list(tensor.detach().unbind())
+    # What torch.distributed wraps is one rank's share, or has not arrived yet.
+    is_distributed = type(tensor).__module__.startswith("torch.distributed")
+    if hasattr(tensor, "__tensor_flatten__") and not is_distributed:
+        return [getattr(tensor, it) for it in tensor.__tensor_flatten__()[0]]
+    return []

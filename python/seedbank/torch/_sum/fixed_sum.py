@@ -24,11 +24,14 @@ from seedbank.torch._sum.ranks import Ranks
 from seedbank.torch._sum.sharded import ShardedSum
 
 _DENSE = 1
-"""What a rank reports for a gradient: 0 for none, and for a sparse one this plus its dimensions."""
+"""A rank reports this for a gradient, 0 for none, and for a sparse one this plus its dimensions."""
 
 
 class FixedSum:
-    """Plain loops and both trainers put each of a step's passes inside `computing`."""
+    """Adds the gradients of a step's passes in a fixed order, and keeps their buffers apart.
+
+    A `Stepper` puts each pass inside `isolating`, and its backward pass inside `summing`.
+    """
 
     def __init__(self, model: Any, group: Any = None, *, compares_passes: bool = True) -> None:
         if reason := why_not_summable(model):
@@ -58,14 +61,8 @@ class FixedSum:
         return self._sharded is not None
 
     @contextlib.contextmanager
-    def computing(self, step: Step, current: Pass) -> Iterator[None]:
-        """After the last pass, every rank has the gradients and the buffers of the whole step."""
-        with self.isolating(step, current), self.summing(step, current):
-            yield
-
-    @contextlib.contextmanager
     def isolating(self, step: Step, current: Pass) -> Iterator[None]:
-        """The half of `computing` that keeps the passes from seeing each other."""
+        """Keeps the passes from seeing each other. After the last, all ranks have slot 0's buffers."""
         if current.is_first:
             self.buffers.begin(step.slots)
         with contextlib.ExitStack() as stack:
@@ -73,14 +70,14 @@ class FixedSum:
             if self.parameters:
                 stack.enter_context(self.parameters.during_pass(current.is_first))
             if current.is_spare:
-                stack.enter_context(metrics.uncounted(self._model))
+                stack.enter_context(self.uncounted())
             yield
         if current.is_last:
             self.buffers.finish()
 
     @contextlib.contextmanager
     def summing(self, step: Step, current: Pass) -> Iterator[None]:
-        """The half of `computing` that takes the gradients."""
+        """Takes a pass's gradients. After the last, every rank has the sum over the whole step."""
         if current.is_first:
             self._begin()
         if self._sharded:
@@ -100,7 +97,12 @@ class FixedSum:
         if current.is_last:
             self._finish(step.number, step.slots)
 
+    def uncounted(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps a spare pass out of the model's torchmetrics."""
+        return metrics.uncounted(self._model)
+
     def clip(self, parameters: Iterable[Any], max_norm: float) -> Any:
+        """Clips by a norm that is the same to the bit on any sharding, and returns that."""
         if self._sharded:
             self._sharded.reshard()
         gradients = [it.grad for it in parameters if it.grad is not None]
@@ -154,7 +156,7 @@ class FixedSum:
         return totals
 
     def _agree_on_used(self, step: int, slots: int, own: Any) -> list[Any]:
-        """The parameters that have a gradient on any rank. The others keep none, as on one rank."""
+        """Returns the parameters that have a gradient on any rank. The others keep none."""
         parameters = list(self._model.parameters())
         kinds = [(it in own) * _DENSE + self._sparse_dimensions.get(it, 0) for it in parameters]
         report = self.ranks.largest([step, -step, slots, -slots, *kinds])
@@ -173,7 +175,7 @@ class FixedSum:
         return PartialSum({it: self._take(it, is_kept=not current.is_last) for it in used})
 
     def _take(self, parameter: Any, *, is_kept: bool) -> Any:
-        """Laid out as `empty_like` would, since ranks match elements by where they are stored."""
+        """Returns its gradient as `empty_like` lays it out, since ranks match elements by address."""
         is_in_danger = is_kept and is_lent(parameter.grad)
         gradient = parameter.grad.detach()
         if gradient.is_sparse:

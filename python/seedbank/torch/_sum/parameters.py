@@ -22,6 +22,8 @@ _CHECKED_STEPS = 3
 
 
 class SteadyParameters:
+    """Compares the parameters between the passes, and between the ranks, in the first steps."""
+
     def __init__(self, model: Any, ranks: Ranks, compares_passes: bool) -> None:
         self._model = model
         self._ranks = ranks
@@ -29,7 +31,7 @@ class SteadyParameters:
         self._steps = 0
         self._last_seen: dict[str, str] = {}
         self._moved: set[str] = set()
-        """Since the step's first slot, and by no slot's doing."""
+        """These have changed since the step's first slot, and by no slot's doing."""
         self._is_first_pass = True
         self._traps = contextlib.ExitStack()
 
@@ -45,7 +47,7 @@ class SteadyParameters:
             yield
 
     def look(self, *, was_for_slot: bool) -> None:
-        """At what has run since the last look. A step's first slot may clamp, or set up lazily.
+        """Checks what has run since the last look. A step's first slot may clamp, or set up lazily.
 
         What is not for a slot may change any parameter that no later slot uses, such as an average.
         """
@@ -60,7 +62,7 @@ class SteadyParameters:
             self._set_traps(() if self._is_first_pass else changed)
 
     def end_pass(self, is_last: bool, slots: int) -> None:
-        """Before the ranks meet for the sum, so that all of them can say why they stop."""
+        """Checks a pass before the ranks meet for the sum, so that all can say why they stop."""
         if not (self._is_first_pass and is_last):
             self.look(was_for_slot=True)
         is_due = self._steps <= _CHECKED_STEPS or slots < self._ranks.count

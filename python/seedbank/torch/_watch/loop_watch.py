@@ -26,19 +26,23 @@ from seedbank._client.seat import Seat
 from seedbank._local.scope import Auditor, Scope, Seed
 from seedbank._native import TensorsKind
 from seedbank.torch import _kernels
+from seedbank.torch._data.step import Pass, Step
 from seedbank.torch._hook import Hook
 from seedbank.torch._records.contents import Contents
 from seedbank.torch._records.schedule import Schedule
-from seedbank.torch._records.state import State, printable
+from seedbank.torch._records.state import State, hyperparameters_of, printable
 from seedbank.torch._shards import is_sharded
 from seedbank.torch._watch import settings
-from seedbank.torch._watch.attempt import Attempt
+from seedbank.torch._watch.fingerprints import Fingerprints
 from seedbank.torch._watch.outbox import Outbox
-from seedbank.torch._watch.proof import Proof
+from seedbank.torch._watch.verifier import Verifier
 from seedbank.torch._watch.watch import Watch
+from seedbank.torch._watch.writer import HistoryWriter
 
 
 class LoopWatch(Watch):
+    """Records a plain loop through hooks on torch's optimizers, on `backward` and on scopes."""
+
     def __init__(
         self, seat: Seat, exactness: Exactness, model: Any, optimizer: Any, every: int
     ) -> None:
@@ -52,23 +56,26 @@ class LoopWatch(Watch):
                 f"{type(optimizer).__name__}"
             )
         schedule, history = Schedule.of(every), History(seat.connection)
-        self._new_attempt = functools.partial(
-            Attempt, history, seat.membership, exactness, every=every
-        )
-        super().__init__(seat.connection, self._new_attempt(), model, seat.membership, schedule)
+        self._new_writer = functools.partial(HistoryWriter, history, seat.membership, every=every)
+        super().__init__(seat.connection, self._new_writer(), model, seat.membership, schedule)
+        self._exactness = exactness
+        self._verifier: Verifier | None = None
         self._checkpoints = seat.checkpoints
         # Loading a state may add to these.
         self._settings = {"optimizer": type(optimizer).__name__, **optimizer.defaults}
         self._optimizer = optimizer
         self._optimizers = weakref.WeakKeyDictionary({optimizer: None})
-        """With any other that has updated the model, in order."""
+        """It also gets any other that updates the model, in order."""
         self._first_state: tuple[int, State] | None = None
-        """Before the first forward pass."""
+        """It is taken before the first forward pass."""
+        self._hyperparameters = [hyperparameters_of([optimizer])]
+        """They are noted after each load too, since a loop may set its learning rate by hand."""
+        self._rank_dependence: list[str] = []
         self._loader_scopes: set[str] = set()
         self._is_in_loader_slot = self._is_at_loader_slot = self._follows_loader = False
         self._is_in_forward = self._is_in_backward = self._has_hooks = self._has_warned = False
         self._inputs: list[tuple[int | None, int, Contents]] = []
-        """By step and slot. They count only once a backward pass shows that they were trained on."""
+        """Each has its step and slot, and counts once a backward pass shows that it is trained on."""
         self._first_trained: int | None = None
         self._trained_step: int | None = None
         self._awaits_update = False
@@ -77,63 +84,83 @@ class LoopWatch(Watch):
         # On all optimizers, since a model may have several.
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_update))
         self._hooks.enter_context(register_optimizer_step_post_hook(self._after_update))
+        self._hooks.enter_context(optimizer.register_load_state_dict_post_hook(self._after_load))
         # `Tensor.backward` calls this, and torch has no hook that sees the loss.
         stock = torch.autograd.backward
         torch.autograd.backward = functools.wraps(stock)(functools.partial(self._backward, stock))
         self._hooks.callback(setattr, torch.autograd, "backward", stock)
-        seat.checkpoints.observer = self
         # Before the last records are sent, which is at priority 0.
         at_exit = multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=1)
         self._hooks.callback(at_exit.cancel)
 
     def finish(self, *, is_orderly: bool, is_together: bool = True) -> None:
+        """Removes the hooks, and records the end of a job that `is_orderly`."""
         self._hooks.close()
-        self._checkpoints.observer = None
         if is_orderly and self._trained_step is not None:
             self._note_skipped_update()
             self._send()
             self.flush()
-            end = self._trained_step + 1
-            if not is_sharded(self._model) or (is_together and world.membership()):
-                self.note_state(end, TensorsKind.END_STATE, self.state([*self._optimizers]))
-            self.attempt.end(end)
+            is_whole = not is_sharded(self._model) or (is_together and world.membership())
+            state = self.state([*self._optimizers]) if is_whole else {}
+            # The ranks may close their runs at different times.
+            self.note_end(self._trained_step + 1, state, is_together=False)
         elif is_orderly:
             self._send()
             self.flush()
-            self.attempt.abandon()
+            self._writer.abandon()
         self.close()
 
     def checkpointing(self) -> dict[str, Any] | None:
+        """Returns the fingerprints for a checkpoint that is taken between two steps."""
         self.flush()
-        if self._trained_step is None or self._awaits_update or not self.attempt.has_begun:
+        if self._trained_step is None or self._awaits_update or not self._verifier:
             return None
         step, state = self._trained_step + 1, self.state([self._optimizer])
-        self.note_state(step, TensorsKind.CHECKPOINT_STATE, state)
-        is_alike = self._members == 1 or world.membership() == (self._member, self._members)
-        return Proof(step, state, self.attempt.settings).as_dict() if is_alike else None
+        is_group = self._members == 1 or world.membership() == (self._member, self._members)
+        self.note_checkpoint(step, state, is_together=is_group)
+        hyperparameters = hyperparameters_of([self._optimizer])
+        return (
+            self._verifier.fingerprints(step, state, hyperparameters).as_dict()
+            if is_group
+            else None
+        )
 
     def restored(self) -> None:
+        """Starts over, since the run has gone back to a checkpoint."""
         self.flush()
         self.close()
         self._outbox, self._gradients, self._first_state = Outbox(), None, None
         self._first_trained, self._trained_step, self._awaits_update = None, None, False
-        self.attempt = self._new_attempt()
+        self._writer, self._verifier, self._saved_at = self._new_writer(), None, None
+
+    def begin_pass(self, step: Step, current: Pass, batch: Any) -> bool:
+        """The loader has told of the data, and the slot's scope tells of the slot."""
+        if current.is_spare:
+            self.at(step.number)
+        return not current.is_spare
+
+    def note_rank_dependence(self, reason: str) -> None:
+        """Passes it on to the verifier, which exists only from the first update on."""
+        self._rank_dependence.append(reason)
+        if self._verifier:
+            self._verifier.note_rank_dependence(reason)
 
     def at(self, step: int, slot: int | None = None) -> None:
         if self._first_state is None and self.schedule.every:
             self._first_state = step, self.state([self._optimizer])
+            self._after_load(self._optimizer)
         super().at(step, slot)
 
     def gradients(self) -> None:
         self._awaits_update = False
         if self.step is not None:
             self._trained_step = self.step
-            self._begin_attempt(self.step)
+            self._begin_verifying(self.step)
         super().gradients()
 
-    def _begin_attempt(self, step: int) -> None:
+    def _begin_verifying(self, step: int) -> None:
         """Only an update shows at which step training begins, and all ranks get to that."""
-        if self.attempt.has_begun:
+        if self._verifier:
             return
         # A loop that accumulates may give each of an update's batches a step of its own.
         step = min(step, self._first_trained if self._first_trained is not None else step)
@@ -141,19 +168,35 @@ class LoopWatch(Watch):
         ranks = {"ranks": self._members} if self._updating else {}
         described = settings.describe(self._model, self._settings | ranks)
         observed, self._checkpoints.observed = self._checkpoints.observed, None
-        # Steps may count from 1.
-        self.attempt.begin(step, described, is_resume=step > (observed is None))
+        saved = Fingerprints.of(observed)
+        self._verifier = verifier = Verifier(
+            self._exactness,
+            (self._member, self._members),
+            # Steps may count from 1.
+            is_resume=step > (observed is None),
+            saved=saved,
+            branch=saved.branch if saved else None,
+        )
+        verifier.begin(step, described)
+        verifier.check_ranks()
+        for reason in self._rank_dependence:
+            verifier.note_rank_dependence(reason)
         taken_at, state = self._first_state or (step, {})
         # Otherwise an evaluation came first, and the buffers have moved since they were loaded.
         state = state if taken_at == step else {}
-        proof = Proof.of(observed) if state else None
-        self.begin_from(step, [state], proof if proof and proof.step == step else None)
+        is_comparable = state and saved and saved.step == step
+        verifier.check_loaded([state | it for it in self._hyperparameters if is_comparable])
+        self.begin(step, described, verifier, state, is_apart=False)
+
+    def _after_load(self, optimizer: Any) -> None:
+        self._hyperparameters.append(hyperparameters_of([optimizer]))
 
     def _finish_at_exit(self) -> None:
         # The process group may be gone by now.
         self.finish(is_orderly=not hasattr(sys, "last_value"), is_together=False)
 
     def loaded(self, loader: str, step: int, contents: Mapping[int, Contents | None]) -> None:
+        """Records the data of a step that a loader is about to yield."""
         self._loader_scopes.add(f"{loader}/model")
         self.at(step)
         for slot, held in contents.items():
@@ -161,7 +204,7 @@ class LoopWatch(Watch):
                 self.data(slot, held, loader)
 
     def scope(self, seed: Seed, path: Sequence[Any], auditor: Auditor | None) -> Scope:
-        """A scope's first two integers are the step and the slot, unless a loader says those."""
+        """Makes a scope. Its first two integers are the step and the slot, unless a loader says."""
         integers = [int(it) for it in path if isinstance(it, numbers.Integral)]
         is_loaders = bool(integers) and path[0] in self._loader_scopes
         is_slot = is_loaders or (integers and not (self._follows_loader or self._is_in_loader_slot))
@@ -224,7 +267,7 @@ class LoopWatch(Watch):
             self._is_in_backward = was_in_backward
 
     def _begin_backward(self) -> None:
-        if not self.attempt.has_begun and self._first_trained is None:
+        if not self._verifier and self._first_trained is None:
             self._first_trained = self.step
             # A `GradientSum` sets those only for its passes.
             self._settings |= _kernels.describe()
@@ -238,14 +281,14 @@ class LoopWatch(Watch):
                 self.data(slot, contents)
 
     def _note_skipped_update(self) -> None:
-        """As a gradient scaler skips it. One record is enough to differ from a run that did not."""
+        """Records an update that was left out, as by a gradient scaler. One record shows that."""
         step, is_skipped, self._awaits_update = self._trained_step, self._awaits_update, False
         if is_skipped and step is not None and step in self.schedule and self._member == 0:
             trained, kind, now = self._trained(), TensorsKind.SKIPPED_UPDATE, time.time_ns()
             last = [(printable(name), len(trained) - 1, 0) for name, _ in trained[-1:]]
             if last:
                 self._outbox.post(
-                    self.attempt, step, lambda it: it.add_tensors(kind, last, [], {}, now)
+                    self._writer, step, lambda it: it.add_tensors(kind, last, [], {}, now)
                 )
                 self._outbox.deliver(waits=False)
 

@@ -21,16 +21,22 @@ from seedbank.torch._records.state import printable
 
 Settings = dict[str, str]
 
-_LIBRARIES = "seedbank transformers accelerate lightning pytorch_lightning datasets peft trl"
-_LIBRARIES += " torchvision PIL"
+LIBRARIES: tuple[str, ...] = (
+    "seedbank",
+    "transformers",
+    "accelerate",
+    "lightning",
+    "pytorch_lightning",
+    "datasets",
+)
+LIBRARIES += "peft", "trl", "torchvision", "PIL"
 _SECRET = re.compile(r"(^|[_. ])(token|key|secret|password)$", re.IGNORECASE)
-_OF_LOADING = re.compile(r"model\.|hparams\.|optim|precision|torch|bf16|fp16|fsdp|.*dtype")
 _LONGEST = 80
 _MOST_BYTES = 24 << 10
 
 
 def describe(model: Any, more: Mapping[str, object]) -> Settings:
-    """Of `more`, it keeps the values that print alike in every process."""
+    """Returns the environment, and those values of `more` that print alike in every process."""
     given = {name: _shown(name, it) for name, it in _flattened(more) if _is_plain(it)}
     settings, rest, size = {}, [], 0
     for name, value in (_environment(model) | given).items():
@@ -40,18 +46,6 @@ def describe(model: Any, more: Mapping[str, object]) -> Settings:
         else:
             settings[printable(name)] = printable(value)
     return settings | ({"other settings": _digest(rest)} if rest else {})
-
-
-def changes(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """What both state, and differently. A library may have been imported in only one."""
-    return [
-        f"{it} was {then[it]} and is {now[it]}" for it in now if then.get(it, now[it]) != now[it]
-    ]
-
-
-def bears_on_loading(name: str) -> bool:
-    """A tensor that has not come back is not explained by another CPU or a longer schedule."""
-    return name in _LIBRARIES.split() or bool(_OF_LOADING.match(name))
 
 
 def parameter_dtypes(model: Any) -> str:
@@ -75,7 +69,7 @@ def _environment(model: Any) -> Settings:
     devices = _listed(it.device.type for it in model.parameters())
     facts = {
         **describe_environment(),
-        **{it: getattr(sys.modules.get(it), "__version__", None) for it in _LIBRARIES.split()},
+        **{it: getattr(sys.modules.get(it), "__version__", None) for it in LIBRARIES},
         "cpu": cpu and cpu[1],
         "threads": torch.get_num_threads() if "cpu" in devices else None,
         "device": devices,

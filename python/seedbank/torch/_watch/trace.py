@@ -35,6 +35,8 @@ class _Given(NamedTuple):
 
 
 class Trace:
+    """Hooks every module for one slot, and sends its records when it is closed."""
+
     def __init__(self, model: Any, connection: Connection, step: int, slot: int) -> None:
         self._model = model
         self._connection = connection
@@ -42,7 +44,7 @@ class Trace:
         self._noted: list[tuple[_native.Path, str, Checksum, int, object]] = []
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._running: list[tuple[str, _Given | None]] = [(_OUTSIDE, None)]
-        """Each module that has been entered and not left."""
+        """It has each module that has been entered and not left."""
         self._claimed: set[Any] = set()
         self._last_backward: tuple[str, Checksum] | None = None
         self._hooks = contextlib.ExitStack()
@@ -59,7 +61,7 @@ class Trace:
             self._connection.record(path, source, str(checksum), made_at, str(detail))
 
     def _hook(self, name: str, module: Any) -> None:
-        """Around the user's own hooks, which so count as part of the module."""
+        """Puts ours around the user's own hooks, which so count as part of the module."""
         before = Hook(self._before, name)
         keep = self._hooks.enter_context
         keep(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from seedbank.errors import InvalidArgumentError
-from seedbank.torch._sum import updates
+from seedbank.torch._step import updates
 
 
 def check() -> None:

@@ -19,13 +19,15 @@ from torch.optim.optimizer import (
 )
 
 from seedbank._local import swaps
-from seedbank.torch import _kernels
 from seedbank.torch._data.step import Step
+from seedbank.torch._step.stepper import deterministic_in
 
 _live: weakref.WeakValueDictionary[int, Updates] = weakref.WeakValueDictionary()
 
 
 class Updates:
+    """Puts the updates of one model into their steps' scopes."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._step: Step | None = None
@@ -37,7 +39,7 @@ class Updates:
         _live[id(self)] = self
 
     def follow(self, step: Step) -> None:
-        """Before its passes. torch calls no hook after an update that raised, so that ends here."""
+        """Takes the next step. torch calls no hook after an update that raised, so that ends here."""
         self._scope.close()
         self._step, self._depth = step, 0
 
@@ -47,11 +49,10 @@ class Updates:
 
     def enter(self) -> None:
         self._depth += 1
-        if self._step:
-            self._scope.enter_context(_kernels.deterministic(self._step.exactness))
-        # A scope that the user has opened keys the draws already.
-        if self._step and not swaps.is_any_open():
-            self._scope.enter_context(self._step.scope_of_next_update())
+        if step := self._step:
+            # A scope that the user has opened keys the draws already.
+            scope = contextlib.nullcontext() if swaps.is_any_open() else step.scope_of_next_update()
+            self._scope.enter_context(deterministic_in(scope, step.exactness))
 
     def leave(self) -> None:
         self._depth = max(self._depth - 1, 0)
@@ -59,7 +60,7 @@ class Updates:
             self._scope.close()
 
     def around(self, closure: Callable[[], Any]) -> Any:
-        """It may run the passes of the step that the update belongs to."""
+        """Calls an optimizer's closure outside the scope, since it may run the step's passes."""
         depth = self._depth
         self._scope.close()
         loss = closure()
@@ -69,7 +70,7 @@ class Updates:
 
 
 def made_by(optimizer: Any) -> Updates | None:
-    """Those of the latest `GradientSum` whose model it trains."""
+    """Finds the updates of the latest `GradientSum` whose model the optimizer trains."""
     return next((it for it in reversed([*_live.values()]) if it.are_made_by(optimizer)), None)
 
 

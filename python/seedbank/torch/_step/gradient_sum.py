@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from seedbank._base.log import tell
 from seedbank._base.warning import warn
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch import _kernels
 from seedbank.torch._data.step import Pass, Step
-from seedbank.torch._sum import accelerated
+from seedbank.torch._step import accelerated
+from seedbank.torch._step.stepper import Stepper
+from seedbank.torch._step.updates import Updates
 from seedbank.torch._sum.fixed_sum import FixedSum
 from seedbank.torch._sum.models import sync_batch_norm_caveat
-from seedbank.torch._sum.updates import Updates
 
 _NO_PASS = Pass(0, is_spare=True, is_first=True, is_last=True)
 
@@ -31,6 +33,8 @@ class GradientSum:
     def __init__(self, model: Any, *, group: Any = None, scaler: Any = None) -> None:
         self._model = model
         self._sum = FixedSum(model, group)
+        self._rank_dependence: list[str] = []
+        self._stepper = Stepper(model, self._sum, note_rank_dependence=self._rank_dependence.append)
         self._updates = Updates(model)
         if scaler is not None:
             # It makes its scale on first use, which a rank with no slot would never get to.
@@ -46,31 +50,31 @@ class GradientSum:
         self._check(step)
         self._updates.follow(step)
         for current in step.passes:
-            if current.is_spare and step.recorder:
-                step.recorder.at(step.number)
-            scope = step.scope(current.slot, audit=not current.is_spare)
+            batch = current.batch if current.is_spare else step.batches[current.slot]
             with (
-                self._sum.computing(step, current),
-                _kernels.deterministic(step.exactness),
+                self._stepper.run_pass(step, current, batch, step.recorder),
                 _kernels.naming_refusals_in(self._model, step.exactness),
-                scope,
             ):
-                yield current.batch if current.is_spare else step.batches[current.slot]
+                yield batch
         if not step.passes:
-            with self._sum.computing(step, _NO_PASS):
+            with self._stepper.open_pass(step, _NO_PASS), self._stepper.summing(step, _NO_PASS):
                 pass
+        while self._rank_dependence:
+            reason = self._rank_dependence.pop(0)
+            if step.recorder:
+                step.recorder.note_rank_dependence(reason)
+            elif self._sum.ranks.own == 0:
+                tell(f"{reason}, so the weights depend on the number of ranks")
         if all(it.grad is None for it in self._model.parameters()):
             warn(
                 "no slot of a step had a gradient; call backward inside the loop over "
                 "GradientSum.over, and do not make a list of it"
             )
-        if step.recorder:
-            step.recorder.at(step.number)
-            step.recorder.gradients()
+        self._stepper.end_passes(step, step.recorder)
 
     def clip_grad_norm_(self, max_norm: float) -> Any:
-        """As torch's function on all the parameters, but the same to the bit on any sharding."""
-        return self._sum.clip(self._model.parameters(), max_norm)
+        """Clips all the parameters as torch's function does, but alike to the bit on any sharding."""
+        return self._stepper.clip(self._model.parameters(), max_norm)
 
     def _check(self, step: Step) -> None:
         layout = self._sum.layout

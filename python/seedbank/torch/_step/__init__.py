@@ -1,0 +1,1 @@
+"""Putting a step together from its passes and its update."""
