@@ -1,26 +1,38 @@
 """Times what verification adds to a job that saves every 100 steps, and is resumed once for each
-save. Needs the wheel, torch, transformers and accelerate."""
+save, and the walk of a large model. Needs the wheel, torch, transformers and accelerate."""
 
 import collections
 import contextlib
 import functools
+import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
-from seedbank.torch._watch.attempt import Attempt
 
+from seedbank import _native
 from seedbank._client.connection import Connection
 from seedbank._trainers.job import Job
 from seedbank._trainers.resume import Resume
+from seedbank._trainers.state.job_state import JobState
+from seedbank._trainers.state.walk import Roots
+from seedbank.torch._watch.writer import HistoryWriter
 from seedbank.transformers import Trainer
 
 PARTS = {
-    "saving": [(Job, "save"), (Connection, "flush_briefly")],
-    "resuming": [(Resume, "__init__"), (Job, "note_loaded"), (Job, "start"), (Attempt, "settle")],
+    "saving": [(Job, "state_dict"), (Connection, "flush_briefly")],
+    "the files' digests, for both": [(_native, "digest_file")],
+    "resuming": [
+        (Resume, "__init__"),
+        (JobState, "note_before_hooks"),
+        (Job, "note_loaded"),
+        (Job, "start"),
+        (HistoryWriter, "settle"),
+    ],
 }
 """All that a trainer does for a checkpoint and for a resume, and so more than verifying."""
 
@@ -66,7 +78,29 @@ def train(folder: str, crash_after: int) -> float:
     return time.perf_counter() - started
 
 
+def time_walk(layers: int) -> None:
+    """Times finding what has moved in a Llama, beside the stock `state_dict` of the same model."""
+    size = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 8}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=layers, **size)
+    )
+    optimizers = [torch.optim.AdamW(model.parameters())]
+    roots = Roots(model=model, optimizers=optimizers, callbacks=[], saved_by_trainer=[])
+    (state := JobState(lambda: contextlib.nullcontext(roots))).begin()
+    rounds = [
+        [
+            timeit.timeit(it, number=1)
+            for it in (lambda: state.save(is_together=True), model.state_dict)
+        ]
+        for _ in range(15)
+    ]
+    ours, stock = map(statistics.median, zip(*rounds))
+    modules = len([*model.modules()])
+    print(f"walking {modules} modules: {1e3 * ours:.0f} ms, or {ours / stock:.1f} of state_dict")
+
+
 def main() -> None:
+    time_walk(231)
     for part, methods in PARTS.items():
         for owner, name in methods:
             setattr(owner, name, clocked(part, getattr(owner, name)))
@@ -77,6 +111,7 @@ def main() -> None:
         total = train(folder, 202)
     for part, seconds in spent.items():
         print(f"{part}: {seconds:.2f} s, or {seconds / total:.2%} of {total:.0f} s")
+    print(f"all of it: {sum(spent.values()) / total:.2%}")
 
 
 if __name__ == "__main__":

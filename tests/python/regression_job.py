@@ -1,5 +1,6 @@
 """A small regression under our Hugging Face Trainer, for tests that run many jobs."""
 
+import itertools
 import json
 import os
 import sys
@@ -37,12 +38,22 @@ def on(event, act, step=None):
     return type("On", (transformers.TrainerCallback,), {event: hook})()
 
 
-def make(folder, *, model=Net, data=None, callbacks=(), dies_at=None, ours=None, **arguments):
+def make(
+    folder,
+    *,
+    model=Net,
+    data=None,
+    callbacks=(),
+    dies_at=None,
+    ours=None,
+    kind=Trainer,
+    **arguments,
+):
     """Ten steps of 6 slots of 2, with a checkpoint after every third."""
     transformers.set_seed(0)
     defaults = {"per_device_train_batch_size": 2, "max_steps": 10, "learning_rate": 0.05}
     defaults |= {"save_steps": 3, "use_cpu": True, "report_to": [], "disable_tqdm": True}
-    return Trainer(
+    return kind(
         model(),
         transformers.TrainingArguments(str(folder), **defaults | arguments),
         train_dataset=data or rows(),
@@ -58,22 +69,17 @@ def train(folder, resume=None, **options):
     return digest(trainer.model.state_dict().values())
 
 
-class Forgetful(Net):
-    """It counts its steps where no checkpoint looks."""
+class Forgetful(transformers.TrainerCallback):
+    """No checkpoint can hold a generator expression that is under way."""
 
-    def __init__(self):
-        super().__init__()
-        self.steps = 0
+    def on_train_begin(self, *_, **__):
+        self.rates = (0.5 / count for count in itertools.count(1))
 
-    def forward(self, x, labels):
-        return super().forward(x * (1 + self.steps), labels)
-
-
-def count_step(model):
-    model.steps += 1
+    def on_step_begin(self, *_, model, **__):
+        model.layers[2].p = next(self.rates)
 
 
-FORGETFUL = {"model": Forgetful, "callbacks": [on("on_step_end", count_step)]}
+FORGETFUL = {"callbacks": [Forgetful]}
 
 if __name__ == "__main__":
     folder, options = sys.argv[1], json.loads(sys.argv[2])

@@ -207,7 +207,7 @@ def test_records_that_arrive_late_are_those_of_a_cpu(driver, cli, tmp_path, shar
     agreed(3, on_gpu)
     agreed(3, lambda: watched_loop(tmp_path / "cpu", sharded))
     report = cli.json("diff cpu gpu")
-    assert report["result"] == "equal" and "weights in 5 steps" in report["summary"]
+    assert report["result"] == "equal" and "weights and buffers in 5 steps" in report["summary"]
 
 
 def test_buffers_cost_one_read_for_each_pass_however_many_they_are(driver):

@@ -18,13 +18,14 @@ from test_embedded import servers_in
 HERE = Path(__file__).parent
 
 
-def launch(*arguments):
+def launch(*arguments, meanwhile=lambda job: None):
     """Returns the output if the job succeeded. Any warning of ours fails it."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as job:
         try:
+            meanwhile(job)
             output = job.communicate(timeout=300)[0]
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -34,9 +35,9 @@ def launch(*arguments):
     return job.returncode == 0 and f"output: {output}"
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, **more):
     options = ["--nproc-per-node", ranks, "--master-port", free_port()]
-    return launch("-m", "torch.distributed.run", *options, *arguments)
+    return launch("-m", "torch.distributed.run", *options, *arguments, **more)
 
 
 def assert_same_weights(one, resumed):
@@ -52,6 +53,22 @@ def test_hugging_face_under_torchrun(tmp_path):
     assert sorted(it.name for it in tmp_path.glob("broken/c*")) == ["checkpoint-3", "checkpoint-6"]
     assert torchrun(3, job, tmp_path / "broken", 2, "resume")
     assert_same_weights(tmp_path / "one", tmp_path / "broken")
+
+
+def test_trls_dpo_is_exact_after_a_sigterm_and_a_resize(tmp_path):
+    def terminate(launcher):
+        eventually((folder / "waiting").exists)
+        launcher.terminate()
+
+    job, folder = HERE / "preference_job.py", tmp_path / "stopped"
+    [weights] = re.findall(r"weights \w{16} of step \d+", launch(job, tmp_path / "one"))
+    folder.mkdir()
+    (folder / "wait").touch()
+    assert not torchrun(2, job, folder, meanwhile=terminate)
+    assert sorted(it.name[-1] for it in folder.glob("checkpoint-*")) == ["2", "4", "5"]
+    resumed = torchrun(3, job, folder)
+    assert "resume at step 5 is verified" in resumed and "step 5 as recorded before" in resumed
+    assert "trainer.ref_model put back" in resumed and weights in resumed
 
 
 def test_lightning_under_its_own_launchers(tmp_path):
@@ -131,7 +148,7 @@ def test_an_elastic_job_whose_nodes_come_and_go_ends_as_one_unbroken_worker(tmp_
     said = log.read_text()
     assert has_saved_on(2) and "SeedbankWarning" not in said, said
     verdicts = re.findall("the resume at step .*", said)
-    assert len(verdicts) >= 2 and all("is verified" in it for it in verdicts), said
+    assert len(verdicts) >= 2 and all("the optimizer as saved" in it for it in verdicts), said
     assert f"weights {agreed(1, lambda: train(tmp_path / 'one', **options))}" in said
 
 

@@ -39,21 +39,21 @@ def nudged(name, event, step=None):
 
 
 @pytest.mark.parametrize(
-    ("tensor", "event", "step", "found_at"),
+    ("tensor", "event", "step", "cause", "found_at"),
     [
-        ("odd\tname.weight", "on_train_begin", None, 0),
-        ("average", "on_step_end", 4, 6),
-        ("layers.1.running_mean", "on_step_end", 1, 3),
-        ("layers.0.bias", "on_train_end", None, 10),
+        ("odd\tname.weight", "on_train_begin", None, "state", 0),
+        ("average", "on_step_end", 4, "buffers", 3),
+        ("layers.1.running_mean", "on_step_end", 1, "buffers", 0),
+        ("layers.0.bias", "on_train_end", None, "state", 10),
     ],
     ids=["frozen", "average", "statistics", "after the last step"],
 )
 def test_a_difference_anywhere_in_the_model_is_named(
-    cli, healthy, tmp_path, tensor, event, step, found_at
+    cli, healthy, tmp_path, tensor, event, step, cause, found_at
 ):
     agreed(3, lambda: train(tmp_path, model=Whole, **nudged(tensor, event, step)))
     report = diff(cli, healthy[0], tmp_path)
-    assert [report[it] for it in ("cause", "parameter", "step")] == ["state", tensor, str(found_at)]
+    assert [report[it] for it in ("cause", "parameter", "step")] == [cause, tensor, str(found_at)]
 
 
 def test_the_optimizers_state_and_the_best_model_count(cli, tmp_path):

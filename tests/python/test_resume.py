@@ -54,10 +54,24 @@ def test_a_right_resume_says_what_it_has_verified(unbroken, crashed, cli):
     assert seedbank.steps(crashed).resumes == [3]
 
 
-def test_a_checkpoint_alone_is_verified_as_far_as_it_can_be(unbroken, tmp_path):
-    weights, log = agreed(3, with_log(lambda: train(tmp_path, unbroken[0] / "checkpoint-6")))
-    assert weights == unbroken[1]
+@pytest.fixture
+def alone(unbroken, tmp_path):
+    """A checkpoint with no records near it."""
+    return shutil.copytree(unbroken[0] / "checkpoint-6", tmp_path / "alone/checkpoint-6")
+
+
+def test_a_checkpoint_alone_is_checked_as_far_as_it_can_be(unbroken, alone, tmp_path):
+    weights, log = agreed(3, with_log(lambda: train(tmp_path / "new", alone)))
+    assert weights == unbroken[1] and "verified" not in log[0]
     assert_one(log, "and the last samples as saved", "no record of a later step")
+
+
+def test_a_resume_into_a_new_folder_reads_the_records_beside_its_checkpoint(crashed, tmp_path):
+    before = seedbank.steps(crashed).losses
+    _, log = agreed(3, with_log(lambda: train(tmp_path / "new", crashed / "checkpoint-3")))
+    assert_one(log, "is verified", "as recorded before")
+    assert seedbank.steps(crashed).losses == before
+    assert len(seedbank.steps(tmp_path / "new").losses) == 10
 
 
 def test_state_that_no_checkpoint_holds_stops_the_resume_and_changes_nothing(tmp_path):
@@ -66,6 +80,8 @@ def test_state_that_no_checkpoint_holds_stops_the_resume_and_changes_nothing(tmp
     for ranks in (3, 1):
         said = refusal(ranks, lambda: train(tmp_path, True, **FORGETFUL))
         assert all(it in said for it in ("loss of step 3, slot 0", "BRANCH=1", "exact=False"))
+        assert "suspects are Forgetful.rates" in said
+        assert ("had 1 ranks and has 3" in said) == (ranks == 3)
     assert (files(tmp_path), seedbank.steps(tmp_path).losses) == before
     accepted = {"ours": {"global_batch_size": 12, "exact": False}}
     _, warned = on_ranks(3, lambda: train(tmp_path, True, **FORGETFUL, **accepted))
@@ -119,9 +135,17 @@ def test_other_data_are_refused_unless_the_resume_is_a_branch(crashed, change, c
     assert agreed(1, again) == weights
 
 
-def test_a_dataset_in_another_order_is_noticed_without_any_records(unbroken, tmp_path):
-    checkpoint = unbroken[0] / "checkpoint-6"
-    assert "read again" in refusal(3, lambda: train(tmp_path, checkpoint, data=rows()[::-1]))
+def test_a_dataset_in_another_order_is_noticed_without_any_records(alone, tmp_path):
+    assert "read again" in refusal(3, lambda: train(tmp_path / "new", alone, data=rows()[::-1]))
+
+
+def test_the_last_samples_are_not_vouched_for_by_the_first(unbroken, alone, tmp_path):
+    first, last = (seedbank.slots(unbroken[0], it)[0].samples for it in (0, 5))
+    changed, [index, *_] = rows(), {*last} - {*first}
+    changed[index] = changed[index - 1]
+    _, log = agreed(1, with_log(lambda: train(tmp_path / "new", alone, data=changed)))
+    assert_one(log, "Not checked: the data", "step 5 trained on are now other ones")
+    assert "samples as saved" not in log[0]
 
 
 def test_a_checkpoint_of_the_model_alone_is_refused(tmp_path):
@@ -219,7 +243,11 @@ def test_a_signal_to_one_rank_saves_all_of_the_job_at_the_end_of_the_step(unbrok
         trainer.train(resume)
         return trainer.state.global_step, digest(trainer.model.state_dict().values()), offsets[:1]
 
-    assert [it[0] for it in on_ranks(3, job)[0]] == [5, 5, 5]
+    assert [it[0] for it in on_ranks(3, job)[0]] == [6, 6, 6]
+    assert sorted(it.name for it in tmp_path.glob("checkpoint-*")) == [
+        "checkpoint-3",
+        "checkpoint-5",
+    ]
     shutil.rmtree(tmp_path / "_seedbank")
     assert agreed(1, lambda: job(True)) == (10, unbroken[1], [20])
 

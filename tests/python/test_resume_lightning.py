@@ -1,5 +1,6 @@
 """A resume under Lightning is exact, or it is refused with the cause."""
 
+import itertools
 import os
 import signal
 
@@ -67,8 +68,14 @@ def test_jobs_without_a_logger_keep_their_records_with_their_checkpoints(tmp_pat
 
 
 class Forgetful(Model):
-    def on_train_batch_end(self, *_):
-        self.noise *= 0.9
+    def on_train_start(self):
+        self.scales = (0.9**it for it in itertools.count())
+
+    def on_train_batch_start(self, *_):
+        self.scale = next(self.scales)
+
+    def training_step(self, batch):
+        return super().training_step(batch) * self.scale
 
 
 def test_a_refusal_saves_nothing_over_the_checkpoints(tmp_path):

@@ -2,17 +2,13 @@
 
 import datasets
 import pytest
-import tokenizers
 import torch
-import transformers
 import trl
+from preference_job import llama, tokenizer
 from ranks import agreed, die, digest, killed, refusal
 from regression_job import on
 
 from seedbank.transformers import TrainerMixin
-
-WORDS = {word: id for id, word in enumerate(["<pad>", "<eos>", *map(str, range(48))])}
-SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 
 
 def by_length(completions, **_):
@@ -20,23 +16,16 @@ def by_length(completions, **_):
 
 
 def make(folder, reward=by_length, kind="GRPO", dies_at=-1, ours=None, **arguments):
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(WORDS, "<pad>"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
-    )
-    transformers.set_seed(0)
-    config = transformers.LlamaConfig(vocab_size=50, num_attention_heads=2, **SHAPE)
     defaults = {"per_device_train_batch_size": 4, "num_generations": 4, "max_steps": 4}
     defaults |= {"save_steps": 2, "max_completion_length": 6, "beta": 0.0, "logging_steps": 1}
     defaults |= {"learning_rate": 0.01, "use_cpu": True, "bf16": False, "disable_tqdm": True}
     prompts = [{"prompt": f"{it} ", "number": it} for it in range(48)]
     return type("Ours", (TrainerMixin, getattr(trl, f"{kind}Trainer")), {})(
-        transformers.LlamaForCausalLM(config),
+        llama(),
         reward,
         getattr(trl, f"{kind}Config")(str(folder), report_to=[], **defaults | arguments),
         datasets.Dataset.from_list(prompts),
-        processing_class=tokenizer,
+        processing_class=tokenizer(),
         callbacks=[on("on_step_end", lambda _: die(), dies_at)],
         **{"global_batch_size": 20} if ours is None else ours,
     )

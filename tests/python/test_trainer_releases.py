@@ -1,5 +1,6 @@
 """The libraries' other releases and names, and the checkpoints of seedbank's own last release."""
 
+import json
 import pickle
 import shutil
 import sys
@@ -7,12 +8,14 @@ import sys
 import lightning
 import pytest
 import pytorch_lightning
+import stored_jobs
 import tomllib
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from harness import ROOT, in_child
 from mixing_job import Model, loader
-from ranks import agreed, digest
+from ranks import agreed, assert_one, digest, on_ranks, with_log
 from test_lightning import fit
 from test_transformers_steps import build
 
@@ -103,3 +106,52 @@ def test_a_hugging_face_checkpoint_of_version_1_resumes(tmp_path):
 def test_the_values_that_users_have_pickled_load():
     stored = pickle.loads((STORED / "values.pickle").read_bytes())
     assert stored == (seedbank.GeneratorState(7, 8), seedbank.Reservation(7, 8, 4))
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """The files of release 0.2.0, and what its jobs ended with."""
+    shutil.unpack_archive(ROOT / "tests/data/v3/jobs.tar.xz", tmp_path)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["transformers", "lightning"])
+def test_a_checkpoint_of_version_2_resumes_with_its_records(stored, tmp_path, name):
+    def work():
+        if name == "lightning":
+            return stored_jobs.fit(folder, folder / "step=6.ckpt", 3)
+        return stored_jobs.hugging_face(folder, folder / "checkpoint-6")
+
+    folder = tmp_path / name
+    before = seedbank.steps(folder).losses
+    outcomes, warned = on_ranks(3, with_log(work))
+    (weights, log) = outcomes[0]
+    assert weights == pytest.approx(stored[name], abs=1e-4)
+    # Another CPU rounds otherwise.
+    assert_one(log + warned, "may be because" if warned else "as recorded before")
+    assert seedbank.steps(folder).losses == pytest.approx(before, abs=1e-4)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["torch.save", "DCP"])
+@pytest.mark.parametrize("name", ["stream", "indexed"])
+def test_a_loaders_state_of_version_2_loads(stored, tmp_path, name, is_sharded):
+    def made():
+        return stored_jobs.loader(stored_jobs.Stream() if name == "stream" else stored_jobs.ROWS)
+
+    def rest(loader):
+        return [digest(it["x"] for it in step.batches.values()) for step in loader]
+
+    loader = made()
+    if is_sharded:
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=name == "stream")
+        dcp.load({"loader": loader}, checkpoint_id=tmp_path / name, planner=planner, no_dist=True)
+    else:
+        loader.load_state_dict(torch.load(tmp_path / f"{name}.pt"))
+    assert rest(loader) == rest(made())[5:]
+
+
+def test_a_label_that_was_used_twice_gives_the_same_draw_after_a_resize(stored, tmp_path):
+    drawn, _ = on_ranks(
+        1, lambda: stored_jobs.draw_after_a_resize(tmp_path / "run", stored["checkpoint"])
+    )
+    assert drawn == [stored["draw"]]

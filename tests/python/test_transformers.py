@@ -93,7 +93,7 @@ def test_a_checkpoint_that_a_crash_cut_short_is_passed_over(unbroken, tmp_path):
         trainer.train(resume_from_checkpoint=True)
         return trainer._initial_global_step, digest(trainer.model.parameters())
 
-    assert agreed(1, resume) == (6, unbroken[1])
+    assert agreed(1, resume) == (3, unbroken[1])
 
 
 def test_a_finished_job_takes_no_further_step(tmp_path):

@@ -44,6 +44,8 @@ def sum_for(
             fixed = FixedSum(_together(model, outside, parameters), compares_passes=compares_passes)
             for parameter in parameters if plan.layout.members > 1 else ():
                 fixed.ranks.copy_first(parameter)
+            if fixed.is_sharded and trained.device.type == "cpu":
+                _unfuse(trained.optimizers)
     caveat = models.sync_batch_norm_caveat(model)
     if not fixed:
         if plan:
@@ -70,6 +72,12 @@ def _together(model: Any, outside: Iterable[Any], parameters: list[Any]) -> Any:
         (f"optimizer's parameter {n}", it) for n, it in enumerate(parameters)
     )
     return together
+
+
+def _unfuse(optimizers: Iterable[Any]) -> None:
+    """On a CPU a fused update rounds the last elements of a shard otherwise than the rest."""
+    for group in (group for it in optimizers for group in it.param_groups if group.get("fused")):
+        group["fused"] = False
 
 
 def _why_misdealt(layout: Layout, trained: Trained) -> str | None:

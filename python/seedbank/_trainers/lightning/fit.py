@@ -176,6 +176,7 @@ class Fit:
         return self._job.plan if self._job else None
 
     def _reset_epochs(self, stock: Callable[[], None]) -> None:
+        self.job.note_loaded(self._trainer.strategy.model, self._trainer.optimizers)
         self._unfinished.before_epochs()
         if self._loop.is_resuming and self._plan:
             progress.recount_epochs(self._pl, self._loop)
@@ -196,7 +197,6 @@ class Fit:
             bool(self._restoring.resume),
         )
         self._place_callback()
-        self.job.note_loaded(strategy.model, trainer.optimizers)
         if is_resume:
             averaging.take_up(self._pl, trainer)
         stock()

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+import torch
+
 from seedbank._base.exactness import Exactness
 from seedbank.torch import _kernels
 from seedbank.torch._data.step import Pass, Step
@@ -92,7 +94,8 @@ class Stepper:
                 stack.enter_context(self._sum.summing(step, current))
             elif self._sum:
                 # An update may yet follow, and no checkpoint holds the last step's gradients.
-                self._model.zero_grad(set_to_none=True)
+                for it in self._model.parameters() if current.is_last else ():
+                    it.grad = torch.zeros_like(it) if it.requires_grad else None
                 stack.enter_context(ddp.set_aside(ddp.wrappers_in(self._model)))
             if self._collectives:
                 stack.enter_context(self._collectives.watching())
