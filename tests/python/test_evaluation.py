@@ -25,7 +25,9 @@ ROWS = [{"input_ids": it} for it in TOKENS]
 
 def bert():
     size = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    return transformers.BertForMaskedLM(transformers.BertConfig(9, num_hidden_layers=1, **size))
+    return transformers.BertForMaskedLM(
+        transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **size)
+    )
 
 
 def pad(samples, hides=lambda: False):

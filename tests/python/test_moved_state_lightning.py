@@ -15,7 +15,7 @@ from torch import nn
 def state(folder, checkpoint=None, *, model=Model, **more):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     trainer = make(folder, 1, ranks, global_batch_size=12, **{"max_epochs": 4} | more)
-    trainer.fit(module := model(), loader(), loader(Images()), ckpt_path=checkpoint)
+    trainer.fit(module := model(), loader(drop_last=True), loader(Images()), ckpt_path=checkpoint)
     norms = [it.momentum for it in module.modules() if isinstance(it, nn.BatchNorm1d)]
     return digest(module.state_dict().values()), *norms
 
@@ -132,7 +132,7 @@ def test_a_fit_ends_alike_from_every_checkpoint(tmp_path, recipe):
     expected = agreed(1, lambda: job("epochs"))
     assert agreed(1, lambda: job("steps", every_n_train_steps=2)) == expected
     resumed = agreed(1, lambda: from_each("*/*.ckpt")) | agreed(3, lambda: from_each("s*/*=6.ckpt"))
-    assert len(resumed) > 10 and resumed == dict.fromkeys(resumed, expected)
+    assert len(resumed) > 8 and resumed == dict.fromkeys(resumed, expected)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_the_recorded_whole_states_are_compared(tmp_path):
     def work(resume=None):
         marks = itertools.count()
         mark = on("on_step_end", lambda model: model.seen.fill_(next(marks)))
-        return train(tmp_path, resume, model=Unseen, callbacks=[mark], watch_every=100)
+        return train(tmp_path, resume, model=Unseen, callbacks=[mark], ours={"watch_every": 100})
 
     agreed(1, work)
     before = {it: it.read_bytes() for it in tmp_path.glob("checkpoint-*/*")}

@@ -151,9 +151,9 @@ class Job:
         """Takes a reason why the job would come out differently on another number of ranks."""
         self._ledger.verifier.note_rank_dependence(reason, begins_now=begins_now)
 
-    def undo_repeated_hooks(self) -> None:
-        """Puts the checkpoint's values back again, after hooks that had run before it was saved."""
-        self._keeper.put_back_again()
+    def repeating_hooks(self) -> Context:
+        """Goes around hooks that had run before the checkpoint, so that what they move counts once."""
+        return self._keeper.taking_back()
 
     def note_cut_epoch(self) -> None:
         """Says that the hooks at an epoch's end are about to run early, and so will run again."""

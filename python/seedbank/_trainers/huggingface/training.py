@@ -140,8 +140,7 @@ class Training:
         elif not (job and steps):
             control = call_callbacks()
         elif event == "on_epoch_begin":
-            control = call_callbacks()
-            self._begin_epoch(job, steps, control)
+            control = self._begin_epoch(job, steps, call_callbacks)
         elif event == "on_epoch_end":
             self._end_epoch(job)
             control = call_callbacks()
@@ -164,17 +163,22 @@ class Training:
             self._disown_checkpoints(job)
         return control
 
-    def _begin_epoch(self, job: Job, steps: Steps, control: Any) -> None:
+    def _begin_epoch(self, job: Job, steps: Steps, call_callbacks: Callable[[], Any]) -> Any:
         state, is_first = self._trainer.state, not self._has_begun_epoch
         position, self._has_begun_epoch = self._epochs.begin(state.global_step), True
-        if is_first and position.step_in_epoch:
-            job.undo_repeated_hooks()
+        with (
+            job.repeating_hooks()
+            if is_first and position.step_in_epoch
+            else contextlib.nullcontext()
+        ):
+            control = call_callbacks()
         has_stopped = (
             self._resume and not job.has_updated and saving.has_stopped_early(self._trainer)
         )
         is_over = bool(job.plan) and (has_stopped or state.global_step >= state.max_steps)
         control.should_training_stop |= bool(is_over)
         steps.begin_epoch(position, is_over=bool(is_over))
+        return control
 
     def _end_epoch(self, job: Job) -> None:
         trainer = self._trainer

@@ -26,9 +26,8 @@ def _rebuild_scheduler(callback: Any, trainer: Any) -> None:
     loaded = [
         {key: copy.copy(it) for key, it in group.items() if key != "params"} for group in groups
     ]
-    with overridden(
-        trainer.fit_loop.epoch_progress.current, processed=callback._latest_update_epoch
-    ):
+    epoch = callback._latest_update_epoch
+    with overridden(trainer.fit_loop.epoch_progress.current, processed=epoch, completed=epoch):
         callback.on_train_epoch_start(trainer, trainer.lightning_module)
     # A new scheduler takes a step.
     for group, values in zip(groups, loaded):
@@ -45,5 +44,5 @@ def _take_up_last_epoch(callback: Any, trainer: Any) -> None:
         )
         callback.momenta = {it: it.momentum for it in norms}
         loop.max_batches += 1
-    elif loop.restarted_mid_epoch:
+    elif loop.epoch_progress.total.started > loop.epoch_progress.total.processed:
         callback.on_train_epoch_start(trainer, module)

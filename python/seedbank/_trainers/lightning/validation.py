@@ -79,6 +79,9 @@ class Validation:
 
     def _run(self, stock: Callable[[], Any]) -> Any:
         trainer, loop, job = self._trainer, self._loop, self._job
+        # Lightning insists on the same options as in an earlier validation, and ours may differ.
+        for key in [key for key, it in loop._results.items() if it.is_tensor]:
+            del loop._results[key]
         if not (job and job.sum and monitored(self._pl, trainer)) or trainer.sanity_checking:
             return stock()
         loop.setup_data()

@@ -62,6 +62,11 @@ def has_own_code(kind: type, packages: frozenset[str] | None = TRAINERS) -> bool
     return any(not _is_from(it, packages) and any(_code_of(it)) for it in kind.__mro__)
 
 
+def is_trainers(function: Any) -> bool:
+    """Whether a function is from one of the trainers' libraries."""
+    return str(getattr(function, "__module__", None)).partition(".")[0] in TRAINERS
+
+
 def overrides(kind: type, method: str) -> bool:
     """Whether the class has this method from elsewhere than the trainers' libraries."""
     owner = next((it for it in kind.__mro__ if method in vars(it)), object)

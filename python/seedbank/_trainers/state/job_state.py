@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import io
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from seedbank._base import world
 from seedbank._base.verdict import Check, differed, listed, matched, not_checked
-from seedbank._trainers.state import stored
+from seedbank._trainers.state import classes, stored
 from seedbank._trainers.state.flags import Flags
 from seedbank._trainers.state.snapshot import Opaque, Snapshot
 from seedbank._trainers.state.stored import Stored
-from seedbank._trainers.state.values import Unsavable
+from seedbank._trainers.state.values import SCALARS, Unsavable
 from seedbank._trainers.state.walk import INSIDE, MODEL, Kind, Place, Roots, Walk
 
 
@@ -77,10 +77,22 @@ class JobState:
         moved = self._snapshot(is_together=False, is_wanted=_is_computed).moved_since(before)
         self._in_passes.update(map(str, moved))
 
+    @contextlib.contextmanager
+    def keeping_scalars(self, spared: Container[str]) -> Iterator[None]:
+        """Takes back the block's changes to numbers, flags and texts, apart from the `spared`."""
+        walk = self.walk()
+        yield
+        now = self.walk().values
+        for place, value in walk.values.items():
+            is_scalar = type(value) in SCALARS and type(now.get(place)) in SCALARS
+            is_plain = place.kind in (Kind.ATTRIBUTE, Kind.ITEM) and str(place) not in spared
+            if is_scalar and is_plain and place in now and now[place] is not value:
+                stored.put_back(Stored(place, value, []), [], walk, None)
+
     def save(self, *, is_together: bool) -> Moved:
         """Returns what has moved. If all ranks call it `is_together`, rank 0 gets that of them all."""
         now = self._snapshot(is_together=is_together)
-        walk, moved = now.walk, now.moved_since(self._first)
+        walk, moved = now.walk, _without_plumbing(now, now.moved_since(self._first))
         unsaved = [it for it in moved if not _can_be_saved(now, it)]
         guards = [it for it in moved if it not in unsaved and self._flags.guards(walk, it, unsaved)]
         requests = [it for it in moved if it in walk.values and self._flags.asks_to_stop(walk, it)]
@@ -194,6 +206,14 @@ def _can_be_saved(snapshot: Snapshot, place: Place) -> bool:
         return place.kind in (Kind.ATTRIBUTE, Kind.ITEM, Kind.BUFFER)
     is_plain = fingerprint is not INSIDE and not isinstance(fingerprint, Opaque)
     return is_plain and place.kind is not Kind.FIXED
+
+
+def _without_plumbing(snapshot: Snapshot, moved: list[Place]) -> list[Place]:
+    """Drops what cannot be saved and is a library's own, as TRL's switching of recompute leaves."""
+    unsaved = {it for it in moved if it.kind is Kind.ATTRIBUTE and not _can_be_saved(snapshot, it)}
+    kinds = {*map(type, snapshot.walk.owners.values())} if unsaved else ()
+    theirs = frozenset().union(*map(classes.trainers_attributes, kinds))
+    return [it for it in moved if not (it in unsaved and it.is_within(MODEL) and it.key in theirs)]
 
 
 def _is_running(fingerprint: Any) -> bool:

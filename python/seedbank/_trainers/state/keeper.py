@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from seedbank._base.verdict import Check, Outcome, not_checked
@@ -49,8 +50,14 @@ class Keeper:
         """Puts back what a hook had set on the dataset or the collator, and says if there was any."""
         return self._put_back(_is_of_data, verifier.report)
 
-    def put_back_again(self) -> None:
-        """Takes back what a hook has moved that the resume runs for a second time."""
+    @contextlib.contextmanager
+    def taking_back(self) -> Iterator[None]:
+        """Takes back what the block moves, for hooks that a resume runs for a second time."""
+        if not self._loaded:
+            yield
+            return
+        with self.state.keeping_scalars(self._loaded[0].described["unsaved"]):
+            yield
         self._put_back(lambda _: True, lambda _: None)
 
     def around_passes(self, breach: Callable[[str], None] | None) -> AroundPasses:

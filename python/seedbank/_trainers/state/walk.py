@@ -26,6 +26,7 @@ _WIDEST, _DEEPEST = 1024, 6
 _MOST_TRANSFORMS = 16
 """A longer list in a dataset is taken for its samples."""
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_hooks"
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 _DATA = data.Dataset, data.DataLoader, data.Sampler
 
@@ -145,8 +146,9 @@ class Walk:
             own = vars(module)
             if is_outside or self._roots.has_modes:
                 values[Place(name, Kind.ATTRIBUTE, "training")] = module.training
-            hooks = len(own["_forward_pre_hooks"]) + len(own["_forward_hooks"])
-            values[Place(name, Kind.FIXED, "hooks")] = hooks + len(own["_backward_hooks"])
+            if hooks := [it for kind in _HOOKS for it in own[kind].values()]:
+                hooks = [it for it in hooks if not classes.is_trainers(it)]
+            values[Place(name, Kind.FIXED, "hooks")] = len(hooks)
             if not is_opaque:
                 self._tensors(module, name, is_outside)
             if not _keeps_own_state(module):

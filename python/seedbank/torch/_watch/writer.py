@@ -90,8 +90,10 @@ class HistoryWriter:
             self._branch(step)
 
     def has_record_before(self, step: int) -> bool:
-        """Whether the history that was resumed has come as far as `step`."""
-        return self._recorded_until is None or step <= self._recorded_until
+        """Whether the history that was resumed may have come as far as `step`."""
+        until = self._recorded_until
+        # A thinned history has states among the steps after its last recorded one.
+        return until is None or (until > 0 and step < until + self._every)
 
     def add_state(self, step: int, part: _native.StepRecord | None, *, compares: bool) -> None:
         """Takes the whole state before `step`, which only rank 0 has."""
