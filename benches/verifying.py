@@ -87,14 +87,10 @@ def time_walk(layers: int) -> None:
     optimizers = [torch.optim.AdamW(model.parameters())]
     roots = Roots(model=model, optimizers=optimizers, callbacks=[], saved_by_trainer=[])
     (state := JobState(lambda: contextlib.nullcontext(roots))).begin()
-    rounds = [
-        [
-            timeit.timeit(it, number=1)
-            for it in (lambda: state.save(is_together=True), model.state_dict)
-        ]
-        for _ in range(15)
-    ]
-    ours, stock = map(statistics.median, zip(*rounds))
+    ours = statistics.median(
+        timeit.repeat(lambda: state.save(is_together=True), number=1, repeat=15)
+    )
+    stock = statistics.median(timeit.repeat(model.state_dict, number=1, repeat=15))
     modules = len([*model.modules()])
     print(f"walking {modules} modules: {1e3 * ours:.0f} ms, or {ours / stock:.1f} of state_dict")
 

@@ -18,6 +18,7 @@ from seedbank._client.connection import Connection
 from seedbank._client.credentials import Credentials, StrPath
 from seedbank._client.embedded import Embedded, disown
 from seedbank._client.generator import Generator, GeneratorId, GeneratorInfo
+from seedbank._client.job_keys import ON_ONE_HOST
 from seedbank._client.seat import Seat
 from seedbank._local import devices
 from seedbank._local.registered import Registered
@@ -71,6 +72,9 @@ def join(
         token, ca_cert, client_cert, client_key, allows_plaintext=bool(allow_plaintext)
     )
     endpoint = os.environ.get("SEEDBANK_ENDPOINT") if endpoint is None else endpoint
+    if scratch_server := os.environ.get("SEEDBANK_DRY_RUN") and os.environ.get("SEEDBANK_ENDPOINT"):
+        # `seedbank check` and `replay` leave the job's own server and folder alone.
+        endpoint, data_dir, credentials = scratch_server, None, ON_ONE_HOST
     exactness = Exactness(exact)
     if data_dir is not None and not endpoint:
         connection = Embedded(data_dir, *membership).connect(name, timeout)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
-from seedbank._base import world
 from seedbank._run import Run
-from seedbank._trainers.dry_run import DryRun, ending_early
-from seedbank._trainers.huggingface import checkpoints
+from seedbank._trainers.dry_run import DryRun, ending_early, ending_process
 from seedbank._trainers.huggingface.dry_run import prepare, redirect
 from seedbank._trainers.huggingface.library import transformers
-from seedbank._trainers.huggingface.training import Training
+from seedbank._trainers.huggingface.training import training
 from seedbank._trainers.options import Options
 from seedbank._trainers.overriding import require_mixin_first
 
@@ -57,26 +54,13 @@ class TrainerMixin:
     ) -> Any:
         """Trains as the stock method does. `True` resumes from the job's last intact checkpoint, if any."""
         trainer: Any = self
-        args, checkpoint = trainer.args, resume_from_checkpoint
-        if args.should_save:
-            checkpoints.recover(Path(args.output_dir))
-        world.gather(None)
-        is_checked = False
-        if dry_run := DryRun.current():
-            checkpoint = prepare(trainer, dry_run)
-        elif is_checked := checkpoint is True:
-            checkpoint = world.decided(lambda: checkpoints.last_intact(Path(args.output_dir)))
+        dry_run, checkpoint = DryRun.current(), resume_from_checkpoint
         # With `model_init` the stock class seeds anew, and trains another model.
         rounds = {} if trainer.model_init else self._seedbank_rounds
-        options = self._seedbank_options
-        with (
-            ending_early(dry_run),
-            Training(trainer, options, rounds, checkpoint or None, trial, is_checked).hooked(),
-        ):
-            result = super().train(checkpoint, trial, *more, **keywords)  # type: ignore[misc]
-        if dry_run:
-            raise SystemExit
-        return result
+        with ending_process(dry_run), ending_early(dry_run):
+            checkpoint = prepare(trainer, dry_run) if dry_run else checkpoint
+            with training(trainer, self._seedbank_options, rounds, checkpoint, trial) as found:
+                return super().train(found, trial, *more, **keywords)  # type: ignore[misc]
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

@@ -2,15 +2,18 @@
 //! folder, and compares their records. `python/seedbank/_trainers/dry_run.py` is the job's side.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 use std::{env, fs, io, path};
 
+use futures_util::stream;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tempfile::TempDir;
+use tokio_util::sync::CancellationToken;
 
 use super::diff::{self, COUNTED_RECORDS};
 use super::output::{Report, to_stderr};
@@ -18,8 +21,18 @@ use super::remote::Remote;
 use super::{number, signals};
 use crate::base::error::{Result, bail, ensure, error};
 use crate::evidence::{Ending, HOSTED, Side, compare, patiently, slots};
+use crate::server::{self, Settings};
 
 const REMINDER: Duration = Duration::from_secs(120);
+const OF_THE_REAL_JOB: [&str; 7] = [
+    "SEEDBANK_RUN",
+    "SEEDBANK_BRANCH",
+    "SEEDBANK_TOKEN",
+    "SEEDBANK_TOKEN_FILE",
+    "SEEDBANK_CA_CERT",
+    "SEEDBANK_CLIENT_CERT",
+    "SEEDBANK_CLIENT_KEY",
+];
 const OUR_TRAINERS: &str = "the Trainer of seedbank.transformers, seedbank.lightning or \
     seedbank.pytorch_lightning";
 
@@ -71,6 +84,9 @@ struct DryRun {
 struct Answer {
     checkpoint: Option<String>,
     refusal: Option<String>,
+    /// What the job has and the resumed steps have not come to, such as `an evaluation`.
+    #[serde(default)]
+    unreached: Vec<String>,
 }
 
 pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> {
@@ -91,12 +107,20 @@ pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> 
     let folder = scratch.path().join("resumed");
     let resumed = DryRun { folder, stop_after: steps, checkpoint, ..Default::default() };
     let command = then.map_or_else(|| job.command(), in_a_shell);
-    if let Some(refusal) = resumed.run(command).await?.refusal {
-        return Ok(refused(refusal));
-    }
+    let unreached = match resumed.run(command).await? {
+        Answer { refusal: Some(refusal), .. } => return Ok(refused(refusal)),
+        Answer { unreached, .. } => unreached,
+    };
     let (unbroken, resumed) = (unbroken.records()?, resumed.records()?);
     let repeated = Some(first_step(&resumed).await?)..;
-    Ok(diff::report(&compare([&unbroken, &resumed], repeated, COUNTED_RECORDS).await?, false))
+    let comparison = compare([&unbroken, &resumed], repeated, COUNTED_RECORDS).await?;
+    let note = (!unreached.is_empty()).then(|| {
+        format!(
+            "The resumed steps did not reach {}; raise --steps to check that.",
+            unreached.join(" or ")
+        )
+    });
+    Ok(diff::report(&comparison, false).concluding("unreached", note))
 }
 
 pub async fn replay(args: ReplayArgs, remote: &Remote) -> Result<Report> {
@@ -159,11 +183,24 @@ impl DryRun {
         let asked = serde_json::to_string(self)
             .map_err(|cause| error!(InvalidArgument, "cannot name the folder: {cause}"))?;
         command.env("SEEDBANK_DRY_RUN", asked).stdout(io::stderr());
-        // The job's run on a shared server is left alone too.
-        for name in ["SEEDBANK_ENDPOINT", "SEEDBANK_RUN", "SEEDBANK_BRANCH"] {
+        for name in OF_THE_REAL_JOB {
             command.env_remove(name);
         }
-        let status = self.wait_for(command).await?;
+        // The script's own calls go to a scratch server, and not to the job's or the default one.
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .and_then(|it| it.local_addr())
+            .map_err(|cause| error!(Io, "cannot find a port for a scratch server: {cause}"))?;
+        command.env("SEEDBANK_ENDPOINT", address.to_string());
+        let (settings, ended) =
+            (Settings::scratch(address, self.folder.join("server")), CancellationToken::new());
+        let job = async {
+            let status = self.wait_for(command).await;
+            ended.cancel();
+            status
+        };
+        let (served, status) =
+            tokio::join!(server::serve(&settings, ended.cancelled(), stream::pending()), job);
+        let status = served.and(status)?;
         let answer = fs::read(self.answer()).ok().and_then(|it| serde_json::from_slice(&it).ok());
         match answer {
             Some(answer @ Answer { refusal: Some(_), .. }) => Ok(answer),

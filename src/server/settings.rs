@@ -13,7 +13,7 @@ use crate::wire::tls::{self, Identity};
 
 const ACCESS: &str = "Access";
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Settings {
     /// The address to listen on. Port 0 picks a free one, which is logged
     #[arg(long, value_name = "ADDR", env = "SEEDBANK_LISTEN", default_value = DEFAULT_ADDRESS)]
@@ -63,7 +63,7 @@ pub struct Settings {
     pub etcd: EtcdSettings,
 }
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct EtcdSettings {
     /// Keep the state in this etcd, which several servers may share
@@ -104,6 +104,17 @@ pub struct EtcdSettings {
 }
 
 impl Settings {
+    /// For a server whose data is thrown away. No flag or variable has a say in them.
+    pub fn scratch(listen: SocketAddr, data_dir: PathBuf) -> Self {
+        Self {
+            listen: listen.to_string(),
+            data_dir: Some(data_dir),
+            disk_reserve: Some(ByteSize(0)),
+            allow_unlocked: true,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn data_dir(&self) -> &Path {
         self.data_dir.as_deref().unwrap_or(Path::new("seedbank-data"))
     }

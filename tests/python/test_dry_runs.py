@@ -45,8 +45,31 @@ def files(folder):
 def test_check_passes_an_exact_job_on_other_ranks_and_leaves_nothing(shell, tmp_path):
     then = shlex.quote(regression("out", 3))
     report = outcome(shell, f"check --then {then} -- {regression('out')}", 0)
-    assert "weights in 3 steps" in report["summary"]
+    assert "weights in 3 steps" in report["summary"] and not report.get("unreached")
     assert not (tmp_path / "out").exists() and not list(tmp_path.glob("tmp/seedbank-*"))
+
+
+def test_check_ends_the_script_and_gives_its_own_calls_a_scratch_server(
+    shell, hosted, server, tmp_path
+):
+    (tmp_path / "job.py").write_text(f"""
+import sys
+sys.path.insert(0, {str(HERE)!r})
+import regression_job, seedbank
+for place in {{}}, {{"endpoint": {server.endpoint!r}}}, {{"data_dir": "own"}}:
+    seedbank.join("job", 1, fresh=True, **place).close()
+trainer = regression_job.make("out", eval_strategy="steps", eval_steps=9)
+try:
+    trainer.train()
+finally:
+    trainer.save_model("final")
+""")
+    hosted.json("generator create noise --seed 3 --run job")
+    shell = shell.using(SEEDBANK_ENDPOINT=server.endpoint)
+    report = outcome(shell, f"check --steps 3 -- {sys.executable} job.py", 0)
+    assert "did not reach an evaluation or the end of an epoch" in report["unreached"]
+    assert not any((tmp_path / it).exists() for it in ("final", "own", "out"))
+    assert "noise" in hosted.run("generator list --run job").stdout
 
 
 def test_check_finds_state_that_a_checkpoint_lacks(shell):
@@ -60,7 +83,7 @@ def test_check_passes_on_a_refusal(shell):
     assert report["result"] == "refused" and "split_batches" in report["advice"]
 
 
-def test_check_rehearses_lightning(shell, tmp_path):
+def test_check_runs_lightning(shell, tmp_path):
     outcome(shell, f"check --then '{mixing('out', 2)}' -- {mixing('out', 1)}", 0)
     assert not (tmp_path / "out").exists()
 

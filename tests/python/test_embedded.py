@@ -69,7 +69,7 @@ def test_the_server_comes_back_when_it_is_killed_and_dies_when_the_job_is(tmp_pa
     """
     with start(program, tmp_path) as job:
         assert job.stdout.readline() == "0\n"
-        with pytest.raises(seedbank.UnavailableError, match="in use by another server"):
+        with pytest.raises(seedbank.UnavailableError, match="in use by another job"):
             seedbank.join("second", data_dir=tmp_path)
         (server,) = servers_in(tmp_path)
         os.kill(server, signal.SIGKILL)

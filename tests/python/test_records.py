@@ -91,9 +91,9 @@ def test_a_trained_parameter_may_have_any_character_in_its_name(cli, tmp_path):
 def test_an_earlier_jobs_records_do_not_pass_for_a_later_ones(
     cli, hosted, healthy, server, tmp_path
 ):
-    def other(**variables):
+    def other(saves="steps", **variables):
         os.environ.update(variables)
-        return train(folder, model=Whole, learning_rate=0.01)
+        return train(folder, model=Whole, learning_rate=0.01, save_strategy=saves)
 
     folder = shutil.copytree(healthy[0], tmp_path / "job")
     agreed(1, lambda: other(SEEDBANK_ENDPOINT=server.endpoint))
@@ -103,7 +103,7 @@ def test_an_earlier_jobs_records_do_not_pass_for_a_later_ones(
     )
 
     holder = seedbank.join(data_dir=folder)
-    assert_one(on_ranks(1, other)[1], "in use")
+    assert_one(on_ranks(1, lambda: other("no"))[1], "in use")
     holder.close()
     cli.assert_fails(f"diff {healthy[0]} job", "has no records")
 

@@ -52,7 +52,7 @@ def test_a_flipped_bit_is_refused_and_a_search_takes_the_checkpoint_before(
 
     agreed(1, named)
     result, log = agreed(1, with_log(lambda: train(folder, True)))
-    assert result == finished[1] and f"{name} in {folder}/checkpoint-10 is not as" in log[0]
+    assert result == finished[1] and f"{name} in {folder}/checkpoint-10 is damaged" in log[0]
     assert "resume at step 9 is verified" in log[1]
 
 

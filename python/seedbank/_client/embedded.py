@@ -14,6 +14,7 @@ from typing import Any
 
 from seedbank import _native
 from seedbank._base import world
+from seedbank._base.claim import claimed
 from seedbank._client import damage
 from seedbank._client.connection import Connection
 from seedbank._client.credentials import Credentials, StrPath
@@ -51,6 +52,7 @@ class Embedded:
         self._others = members - 1
         self._server: ServerProcess | None = None
         self._socket: socket.socket | None = None
+        self._claim = contextlib.ExitStack()
         # After the audit's last records, which are sent at priority 0.
         self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=-1)
         try:
@@ -72,6 +74,7 @@ class Embedded:
             if not _users[server]:
                 del _users[server]
                 server.stop()
+        self._claim.close()
 
     def connect(self, name: str, timeout: float) -> Connection:
         hosts = self._server is not None
@@ -113,6 +116,7 @@ class Embedded:
         self.credentials: Credentials = offer["credentials"]
 
     def _host(self, folder: Path, is_one_host: bool) -> dict[str, Any]:
+        self._claim.enter_context(claimed(folder.parent))
         has_ipv6 = not is_one_host and socket.has_dualstack_ipv6()
         listen = "127.0.0.1" if is_one_host else "[::]" if has_ipv6 else "0.0.0.0"
         server = _servers.get(key := (os.getpid(), folder))

@@ -6,10 +6,15 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from seedbank.errors import InexactError
+from seedbank._trainers.folder.format import Format
+from seedbank.errors import CheckpointError, InexactError
+
+EPOCH_END, EVALUATION = "the end of an epoch", "an evaluation"
 
 
 class DryRunOver(BaseException):
@@ -42,13 +47,27 @@ class DryRun:
         """Returns whether to save after this step. A job shorter than the dry run saves midway."""
         return self.save_after is not None and step == max(min(self.save_after, most_steps // 2), 1)
 
-    def stop_if_over(self, step: int) -> None:
+    def stop_if_over(self, step: int, unreached: Iterable[str], *, is_rank_zero: bool) -> None:
+        """`unreached` names what the job has and these steps have not come to, such as an evaluation."""
         if step >= self.stop_after:
+            if is_rank_zero and self.save_after is None:
+                self.report(unreached=sorted(unreached))
             raise DryRunOver
 
-    def may_resume(self, step: int, history: str | None) -> bool:
-        """Returns whether a replay can start from a checkpoint of that step and history."""
-        return step < self.stop_after and history in (None, self.history)
+    def nearest(self, format: Format, checkpoints: Iterable[Path]) -> str | None:
+        """Finds the last of the job's checkpoints from which a replay can start."""
+        usable = {}
+        for path in sorted(checkpoints):
+            # An earlier one does as well as one that is damaged.
+            with contextlib.suppress(CheckpointError):
+                found = format.describe(path)
+                if (
+                    found.is_resumable
+                    and found.step < self.stop_after
+                    and found.history == self.history
+                ):
+                    usable[found.step] = str(path)
+        return usable[max(usable)] if usable else None
 
     def report(self, **facts: object) -> None:
         """Writes the answer that the command reads.
@@ -63,10 +82,7 @@ class DryRun:
 
 @contextlib.contextmanager
 def ending_early(dry_run: DryRun | None) -> Iterator[None]:
-    """Wraps a training, so that `DryRunOver` ends it and a refusal is reported to the command.
-
-    The trainer then ends the process, since the script would go on to save.
-    """
+    """Wraps a training, so that `DryRunOver` ends it and a refusal is reported to the command."""
     if not dry_run:
         yield
         return
@@ -77,3 +93,23 @@ def ending_early(dry_run: DryRun | None) -> Iterator[None]:
     except InexactError as refusal:
         dry_run.report(refusal=str(refusal))
         raise
+
+
+@contextlib.contextmanager
+def ending_process(dry_run: DryRun | None) -> Iterator[None]:
+    """Ends a dry run's process with the block. Even a `finally` of the script's might save its model."""
+    if not dry_run:
+        yield
+        return
+    code = 1
+    try:
+        yield
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+        raise
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)

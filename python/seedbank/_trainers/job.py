@@ -17,6 +17,7 @@ from seedbank._run import Run
 from seedbank._trainers import evaluation
 from seedbank._trainers.dry_run import DryRun, DryRunOver
 from seedbank._trainers.feed import Feed, Offer
+from seedbank._trainers.folder.checkpoints import Checkpoints
 from seedbank._trainers.ledger import Ledger
 from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.plan import Plan
@@ -49,6 +50,7 @@ class Job:
         folder: str,
         membership: tuple[int, int],
         state: JobState,
+        checkpoints: Checkpoints,
         *,
         seed: int | None,
         round: int,
@@ -57,7 +59,7 @@ class Job:
     ) -> None:
         """A job that is neither fresh nor a resume goes on with an earlier one in its process."""
         self._options, self._exactness, self._membership = options, exactness, membership
-        self._resume = resume
+        self._resume, self._checkpoints = resume, checkpoints
         self._seed = agreed_seed(seed, round, resume, is_rank_zero=self.member == 0)
         self._service = Service(folder, self._seed.value, membership, is_fresh, exactness)
         self._feed = Feed(options, exactness, membership, self._seed, resume)
@@ -84,11 +86,6 @@ class Job:
     @property
     def run(self) -> Run:
         return self._service.run
-
-    @property
-    def history(self) -> str:
-        """It changes when the job begins a new history."""
-        return self._ledger.history
 
     @property
     def plan(self) -> Plan | None:
@@ -139,6 +136,7 @@ class Job:
             is_summed=bool(self._sum),
             is_apart=bool(dry_run),
         )
+        self._mark_folders(trained.step)
         is_shared = bool(self._sum and self.plan and self.plan.layout.slots > 1)
         self._stepper = Stepper(
             trained.model,
@@ -225,7 +223,10 @@ class Job:
 
     def end_step(self) -> None:
         """Records the weights, and compares the step with any earlier record of it."""
-        self._ledger.watch.weights()
+        watch = self._ledger.watch
+        watch.weights()
+        if watch.step is not None:
+            self._mark_folders(watch.step)
 
     def largest(self, numbers: list[int]) -> list[int]:
         """Returns the maximum of each number over the ranks, without waiting for a device if it can."""
@@ -286,6 +287,9 @@ class Job:
                 self._sum = None
                 self._feed.close()
                 self._ledger.end(step() if is_orderly and not self._is_suspended else None)
+
+    def _mark_folders(self, step: int) -> None:
+        self._checkpoints.follow(self._ledger.history, step, self._ledger.verifier.branch)
 
     def _breach(self, problem: str) -> None:
         self._exactness.breach(problem, is_rank_zero=self.member == 0)

@@ -11,6 +11,7 @@ from pathlib import Path
 from seedbank import _native
 from seedbank._client.embedded import FOLDER
 from seedbank._trainers.dry_run import DryRun
+from seedbank._trainers.folder import files
 from seedbank._trainers.resume import Resume
 from seedbank.errors import SeedbankError
 from seedbank.torch._records.schedule import Schedule
@@ -31,15 +32,24 @@ def history_wanted(resume: Resume | None, own: Path) -> int | None:
     return int(history, 16) if history and not is_apart and not (own / FOLDER).exists() else None
 
 
+def store_with(folder: Path, history: int) -> tuple[Path, bool] | None:
+    """Finds a job's store if it has the history, and says whether that is its unfinished last one."""
+    # A start that had no server has left a note which leads away from the store.
+    for place in folder, folder / FOLDER:
+        with contextlib.suppress(OSError, SeedbankError):
+            store, is_finished, histories = _native.histories_in(place) or (place, False, [])
+            if history in histories:
+                return store, history == histories[0] and not is_finished
+    return None
+
+
 def copy_records(folders: Iterable[Path], own: Path, history: int) -> None:
     """Copies the first store that has the history. That store itself is left as it is."""
-    for folder in folders:
-        with contextlib.suppress(OSError, SeedbankError):
-            store, _, histories = _native.histories_in(folder) or (folder, False, [])
-            if history in histories:
-                # A copy that is cut short must not pass for the job's store.
-                draft = own / f"{FOLDER}.draft"
-                shutil.rmtree(draft, ignore_errors=True)
-                shutil.copytree(store, draft, ignore=shutil.ignore_patterns("damaged"))
-                draft.rename(own / FOLDER)
-                return
+    if not (found := next(filter(None, (store_with(it, history) for it in folders)), None)):
+        return
+    # A copy that is cut short must not pass for the job's store.
+    draft = files.draft_for(own / FOLDER)
+    with contextlib.suppress(OSError):
+        files.remove(draft)
+        shutil.copytree(found[0], draft, ignore=shutil.ignore_patterns("damaged"))
+        draft.rename(own / FOLDER)

@@ -18,8 +18,17 @@ from seedbank.torch._watch.verifier import Verifier
 class Resume:
     """Our part of the checkpoint, and the verifier of all that follows. Every rank makes one."""
 
-    def __init__(self, saved: Any, exactness: Exactness, membership: tuple[int, int]) -> None:
-        """`saved` is our part as it is stored, which a stock checkpoint lacks."""
+    def __init__(
+        self,
+        saved: Any,
+        exactness: Exactness,
+        membership: tuple[int, int],
+        begun_branch: str | None,
+    ) -> None:
+        """`saved` is our part as it is stored, which a stock checkpoint lacks.
+
+        `begun_branch` names the branch that a search has found to be the folder's job.
+        """
         self.saved = ours = None if saved is None else Saved.of(saved)
         self.verifier = Verifier(
             exactness,
@@ -27,6 +36,7 @@ class Resume:
             is_resume=True,
             saved=ours.fingerprints if ours else None,
             branch=ours.branch if ours else None,
+            begun_branch=begun_branch,
         )
         if not ours:
             self.refute(

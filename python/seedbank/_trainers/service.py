@@ -18,6 +18,7 @@ from seedbank._client.history import History
 from seedbank._client.seat import Seat
 from seedbank._run import Run
 from seedbank._trainers import registered
+from seedbank._trainers.dry_run import DryRun
 from seedbank._trainers.resume import Resume
 from seedbank.errors import AlreadyExistsError, CheckpointError, SeedbankError, UnavailableError
 
@@ -43,7 +44,8 @@ class Service:
         self._embedded: Embedded | None = None
         self._has_warned = self._has_missed = False
         name = os.environ.get("SEEDBANK_RUN")
-        if endpoint := os.environ.get("SEEDBANK_ENDPOINT"):
+        # A dry run's own server is for the script's calls. Its trainer's records go to its folder.
+        if endpoint := None if DryRun.current() else os.environ.get("SEEDBANK_ENDPOINT"):
             name = name or _name_for(folder)
         name = name or "default"
         seat, failure = self._try(lambda: self._join(folder, endpoint, name, seed, is_fresh))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from seedbank._trainers.dry_run import DryRun
-from seedbank._trainers.huggingface import checkpoints
+from seedbank._trainers.huggingface import format
 from seedbank._trainers.huggingface.library import transformers
 
 
@@ -33,10 +33,6 @@ def prepare(trainer: Any, dry_run: DryRun) -> str | None:
             trainer.remove_callback(callback)
     if not dry_run.replayed:
         return dry_run.checkpoint
-    found = checkpoints.whole_ones(Path(dry_run.replayed)).items()
-    usable = {
-        step: it
-        for step, (it, history) in found
-        if dry_run.may_resume(step, history) and checkpoints.read(it)
-    }
-    return str(usable[max(usable)]) if usable else None
+    folders = format.Folders()
+    named = (it for it in Path(dry_run.replayed).iterdir() if folders.is_named(it.name))
+    return dry_run.nearest(folders, (it for it in named if not folders.is_unfinished(it)))

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+import shutil
+import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from seedbank._base import world
-from seedbank._trainers.huggingface import checkpoints
+from seedbank._trainers.folder.checkpoints import Checkpoints
+from seedbank._trainers.huggingface import format
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.job import Job
-from seedbank._trainers.overriding import bypassed, wrapped
+from seedbank._trainers.overriding import bypassed, overridden, wrapped
 from seedbank._trainers.saved import Draft
-from seedbank.errors import InexactError
 
 
 def save(
-    trainer: Any, job: Job, output: Path, loop: dict[str, Any], stock: Callable[[], Any]
+    trainer: Any,
+    job: Job,
+    checkpoints: Checkpoints,
+    output: Path,
+    loop: dict[str, Any],
+    stock: Callable[[], Any],
 ) -> Any:
     """Runs the stock save, and adds our part. One that `control` has not announced may be on some ranks only."""
     args, step = trainer.args, trainer.state.global_step
@@ -43,22 +50,44 @@ def save(
     def save_state(stock: Callable[[str], None], path: str) -> None:
         if not ours:
             raise bypassed("a checkpoint's model was saved")
-        checkpoints.finish(folder, None if args.save_only_model else ours[0], stock)
+        format.finish(folder, None if args.save_only_model else ours[0], stock)
 
     if args.should_save:
-        checkpoints.begin(folder)
+        checkpoints.make_way(folder)
+        format.begin(folder)
     if is_regular:
         world.gather(None)
     try:
         with (
             wrapped(trainer, save_model=save_model, _save_rng_state=save_rng_state),
             wrapped(trainer.state, save_to_json=save_state),
+            removing_through(checkpoints, transformers.trainer_utils, spared=folder),
         ):
             return stock()
-    except InexactError:
+    except Exception:
         if args.should_save:
-            checkpoints.take_back(folder)
+            checkpoints.settle(folder)
         raise
+
+
+@contextlib.contextmanager
+def removing_through(
+    checkpoints: Checkpoints, module: Any, spared: Path | None = None
+) -> Iterator[None]:
+    """Gives the deletions in one of the library's modules to `checkpoints`.
+
+    Where a folder's times are alike, the library would go by the steps and delete the one just saved.
+    """
+
+    def remove(path: str, *more: Any, **keywords: Any) -> None:
+        if not format.Folders().is_named(Path(path).name):
+            shutil.rmtree(path, *more, **keywords)
+        elif Path(path) != spared:
+            with contextlib.suppress(OSError):
+                checkpoints.remove(path)
+
+    with overridden(module, shutil=types.SimpleNamespace(**vars(shutil) | {"rmtree": remove})):
+        yield
 
 
 def restore_callbacks(trainer: Any) -> None:

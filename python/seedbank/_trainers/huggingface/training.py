@@ -7,29 +7,58 @@ It wraps the trainer's methods on the instance, since subclasses often replace t
 from __future__ import annotations
 
 import contextlib
-import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from seedbank._base import world
+from seedbank._base.exactness import Exactness
 from seedbank._trainers import records
-from seedbank._trainers.dry_run import DryRun
-from seedbank._trainers.huggingface import checkpoints, rollouts, saving
+from seedbank._trainers.dry_run import EPOCH_END, EVALUATION, DryRun
+from seedbank._trainers.folder.checkpoints import Checkpoints
+from seedbank._trainers.huggingface import format, rollouts, saving
 from seedbank._trainers.huggingface.arguments import Arguments
 from seedbank._trainers.huggingface.epochs import Epochs
 from seedbank._trainers.huggingface.evaluation import Evaluations
+from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.huggingface.loading import Loading
+from seedbank._trainers.huggingface.restoring import Restoring
 from seedbank._trainers.huggingface.roots import roots_of
 from seedbank._trainers.huggingface.settings import settings_of
 from seedbank._trainers.huggingface.signals import Signals
 from seedbank._trainers.huggingface.steps import Steps
 from seedbank._trainers.job import Job
-from seedbank._trainers.optimizers import keeping_dtypes
 from seedbank._trainers.options import Options, Trained
 from seedbank._trainers.overriding import bypassed, overridden, wrapped
-from seedbank._trainers.resume import Resume
 from seedbank._trainers.state.job_state import JobState
+from seedbank.errors import UnavailableError
+
+
+@contextlib.contextmanager
+def training(
+    trainer: Any, options: Options, rounds: dict[int, int], asked: Any, trial: Any
+) -> Iterator[str | None]:
+    """Goes around the stock `train`, and gives it the checkpoint that the user has `asked` for.
+
+    `rounds` has, by seed, how often the trainer has trained.
+    """
+    args, checkpoints, exactness = trainer.args, Checkpoints(format.Folders()), options.exactness()
+    output = Path(trainer._get_output_dir(trial))
+    with contextlib.ExitStack() as stack:
+        try:
+            world.decided(lambda: stack.enter_context(checkpoints.holding([output], claims=True)))
+            if args.should_save and args.process_index:
+                stack.enter_context(checkpoints.holding([output], claims=False))
+        except UnavailableError:
+            # A job that neither saves nor resumes can cost the other job nothing.
+            if args.save_strategy != "no" or args.enable_jit_checkpoint or asked:
+                raise
+        restoring = Restoring(trainer, exactness, checkpoints, asked)
+        stack.enter_context(restoring.hooked())
+        stack.enter_context(
+            Training(trainer, options, exactness, rounds, output, checkpoints, restoring).hooked()
+        )
+        yield restoring.checkpoint
 
 
 class Training:
@@ -39,23 +68,21 @@ class Training:
         self,
         trainer: Any,
         options: Options,
+        exactness: Exactness,
         rounds: dict[int, int],
-        checkpoint: str | None,
-        trial: Any,
-        is_checked: bool,
+        output: Path,
+        checkpoints: Checkpoints,
+        restoring: Restoring,
     ) -> None:
-        """`rounds` has, by seed, how often the trainer has trained.
-
-        A checkpoint that `is_checked` has had its files compared with their digests.
-        """
-        self._trainer = trainer
-        self._options = options
-        self._rounds = rounds
-        self._checkpoint = checkpoint
-        self._trial = trial
-        self._exactness = options.exactness()
-        self._membership = trainer.args.process_index, trainer.args.world_size
-        self._resume = self._resume_from(checkpoint, is_checked) if checkpoint else None
+        self._trainer, self._options, self._exactness, self._rounds = (
+            trainer,
+            options,
+            exactness,
+            rounds,
+        )
+        self._output, self._checkpoints = output, checkpoints
+        self._checkpoint, self._resume = restoring.checkpoint or "", restoring.resume
+        self._unreached = {EPOCH_END, *[EVALUATION] * (trainer.args.eval_strategy != "no")}
         self._dry_run = DryRun.current()
         self._arguments = Arguments(trainer.args, self._resume)
         self._epochs = Epochs()
@@ -67,8 +94,6 @@ class Training:
         self._job: Job | None = None
         self._steps: Steps | None = None
         self._evaluations: Evaluations | None = None
-        self._history: str | None = None
-        """The checkpoints of all other histories have been disowned."""
         self._saved_step: int | None = None
         self._has_begun_epoch = False
         self._during_attempt = contextlib.ExitStack()
@@ -85,12 +110,9 @@ class Training:
             wrapped(
                 trainer,
                 _save_checkpoint=self._save_checkpoint,
-                _load_rng_state=self._load_rng_state,
-                _load_optimizer_and_scheduler=self._load_optimizer_and_scheduler,
                 _evaluate=self._evaluate,
-                _load_callback_state=self._load_callback_state,
-                _issue_warnings_after_load=self._issue_warnings_after_load,
             ),
+            saving.removing_through(self._checkpoints, transformers.trainer),
             self._signals.deferred(),
             self._during_attempt,
             self._until_end,
@@ -101,19 +123,6 @@ class Training:
                 job, self._steps, self._evaluations = self._job, None, None
                 if job and (job.has_updated or (self._resume and self._resume.saved)):
                     self._rounds[trainer.args.seed] = job.seed.round + 1
-
-    @property
-    def _output(self) -> Path:
-        return Path(self._trainer._get_output_dir(self._trial))
-
-    def _resume_from(self, checkpoint: str, is_checked: bool) -> Resume:
-        resume = Resume(checkpoints.read(checkpoint), self._exactness, self._membership)
-        args = self._trainer.args
-        # The search has looked only at rank 0's copy.
-        checks = args.should_save and not (is_checked and args.process_index == 0)
-        damaged = checkpoints.damaged_files(checkpoint, resume.saved) if checks else []
-        resume.check_digests(sorted({it for names in world.gather(damaged) for it in names}))
-        return resume
 
     def _call_event(
         self,
@@ -159,8 +168,6 @@ class Training:
             raise bypassed("a checkpoint was saved")
         elif event != "on_substep_end" or steps.ends_a_batch or not job.plan:
             control = call_callbacks()
-        if job and self._steps and job.history != self._history:
-            self._disown_checkpoints(job)
         return control
 
     def _begin_epoch(self, job: Job, steps: Steps, call_callbacks: Callable[[], Any]) -> Any:
@@ -183,6 +190,7 @@ class Training:
     def _end_epoch(self, job: Job) -> None:
         trainer = self._trainer
         self._epochs.end()
+        self._unreached.discard(EPOCH_END)
         may_save = job.plan and trainer.args.save_strategy in ("epoch", "best")
         if (
             job.plan
@@ -196,7 +204,9 @@ class Training:
         self._signals.after_step(job, state.global_step, control)
         if self._dry_run:
             control.should_save = self._dry_run.saves_after(state.global_step, state.max_steps)
-            self._dry_run.stop_if_over(state.global_step)
+            self._dry_run.stop_if_over(
+                state.global_step, self._unreached, is_rank_zero=job.member == 0
+            )
 
     def _start(self) -> None:
         """Starts the job, and does so again after each attempt that has run out of memory."""
@@ -218,7 +228,7 @@ class Training:
                 settings=settings,
                 logs_from=1,
                 why_not_summed=why,
-                saved_tensors=lambda: checkpoints.read_tensors(self._checkpoint or ""),
+                saved_tensors=lambda: format.read_tensors(self._checkpoint),
             )
         )
         self._evaluations = Evaluations(
@@ -241,27 +251,6 @@ class Training:
         has_best = self._trainer.state.best_metric is not None
         return "the checkpoint's best metric was found by the stock loop" if has_best else None
 
-    def _disown_checkpoints(self, job: Job) -> None:
-        """Marks those of other histories, so that `resume_from_checkpoint=True` finds this job's."""
-        self._history, step = job.history, self._trainer.state.global_step
-        saved = self._resume and self._resume.saved
-        kept = {job.history, saved.history} if saved else set()
-
-        def is_own(saved_step: int, history: str | None) -> bool:
-            is_resumed = (
-                self._checkpoint
-                and Path(self._checkpoint).resolve()
-                == (self._output / f"checkpoint-{saved_step}").resolve()
-            )
-            return (
-                bool(is_resumed)
-                or history == job.history
-                or (history in kept and saved_step <= step)
-            )
-
-        if self._trainer.args.should_save:
-            checkpoints.keep_only(self._output, is_own)
-
     def _save_checkpoint(self, stock: Callable[..., Any], model: Any, trial: Any) -> Any:
         """`on_save` would come too late: the checkpoint already counts as whole."""
         trainer, job = self._trainer, self._job
@@ -276,46 +265,19 @@ class Training:
         with self._arguments.as_given():
             if not job:
                 return stock(model, trial)
-            return saving.save(trainer, job, self._output, loop, lambda: stock(model, trial))
-
-    def _load_optimizer_and_scheduler(self, stock: Callable[[Any], None], checkpoint: Any) -> None:
-        with keeping_dtypes(
-            [self._trainer.optimizer],
-            self._trainer.model,
-            self._resume.saved if self._resume else None,
-        ):
-            stock(checkpoint)
+            return saving.save(
+                trainer, job, self._checkpoints, self._output, loop, lambda: stock(model, trial)
+            )
 
     def _evaluate(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """`eval_on_start` is not for a resume, where it would use up early stopping's patience."""
         is_on_resume = self._resume and not self._resume.is_branch and not self._has_begun_epoch
         if is_on_resume:
             return None
+        self._unreached.discard(EVALUATION)
         if not self._evaluations:
             return stock(*arguments, **keywords)
         return self._evaluations.evaluate(stock, *arguments, **keywords)
-
-    def _load_callback_state(self, stock: Callable[[], None]) -> None:
-        saving.restore_callbacks(self._trainer)
-        stock()
-
-    def _issue_warnings_after_load(self, stock: Callable[[Any], None], result: Any) -> None:
-        """A checkpoint with no fingerprints can still show that its weights had other names."""
-        saved = self._resume and self._resume.saved
-        has_none = saved and not (saved.fingerprints and saved.fingerprints.state)
-        if self._resume and has_none and result.unexpected_keys and not self._job:
-            self._resume.refute(
-                f"the checkpoint has {len(result.unexpected_keys)} weights under names that the model "
-                f"lacks, such as {result.unexpected_keys[0]}, so they are not loaded; load it with "
-                "from_pretrained, and save it into the same folder with save_original_format=False"
-            )
-        stock(result)
-
-    def _load_rng_state(self, stock: Callable[..., Any], checkpoint: Any) -> None:
-        """In a checkpoint without digests, a rank's file may be torn. Our draws do not depend on it."""
-        torn = pickle.UnpicklingError, EOFError, OSError, RuntimeError
-        with contextlib.suppress(*torn if self._resume and self._resume.saved else ()):
-            stock(checkpoint)
 
     def _the_job(self) -> Job:
         """Makes the job as late as it can, since a hyperparameter search sets the seed inside `train`."""
@@ -324,13 +286,14 @@ class Training:
             if args.process_index == 0 and (
                 history := records.history_wanted(self._resume, self._output)
             ):
-                records.copy_records(records.around(self._checkpoint or ""), self._output, history)
+                records.copy_records(records.around(self._checkpoint), self._output, history)
             self._job = Job(
                 self._options,
                 self._exactness,
-                str(trainer._get_output_dir(self._trial)),
-                self._membership,
+                str(self._output),
+                (args.process_index, args.world_size),
                 self._state,
+                self._checkpoints,
                 seed=args.seed,
                 round=self._rounds.get(args.seed, 0),
                 resume=self._resume,

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from seedbank._trainers.lightning.checkpoints import KEY, digests_of
 from seedbank._trainers.lightning.fit import Fit
+from seedbank._trainers.lightning.format import KEY, digests_of
 from seedbank._trainers.overriding import bypassed, wrapped
 from seedbank._trainers.saved import resealed
 

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from seedbank._trainers.dry_run import DryRun
-from seedbank._trainers.lightning.checkpoints import KEY, peek
+from seedbank._trainers.dry_run import EPOCH_END, EVALUATION, DryRun
+from seedbank._trainers.lightning.format import Files
 from seedbank._trainers.overriding import overridden, wrapped
-from seedbank._trainers.saved import history_named_in
 
 
 class DryFit:
@@ -21,6 +20,7 @@ class DryFit:
         self._trainer = trainer
         self._dry_run = dry_run
         self._is_saving = False
+        self._reached: set[str] = set()
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -38,6 +38,9 @@ class DryFit:
         ):
             yield
 
+    def note_reached(self, what: str) -> None:
+        self._reached.add(what)
+
     def after_step(self, step: int) -> None:
         trainer, dry_run = self._trainer, self._dry_run
         most = trainer.estimated_stepping_batches
@@ -46,7 +49,8 @@ class DryFit:
                 trainer.save_checkpoint(file := str(Path(dry_run.folder, "middle.ckpt")))
             if trainer.is_global_zero:
                 dry_run.report(checkpoint=file)
-        dry_run.stop_if_over(step)
+        unreached = {EPOCH_END, *[EVALUATION] * trainer.enable_validation} - self._reached
+        dry_run.stop_if_over(step, unreached, is_rank_zero=trainer.is_global_zero)
 
     def _save_checkpoint(
         self, stock: Callable[..., None], *arguments: Any, **keywords: Any
@@ -68,12 +72,4 @@ class DryFit:
         named = (getattr(it, "dirpath", None) for it in trainer.checkpoint_callbacks)
         files = {*Path(dry_run.replayed).rglob("*.ckpt")}
         files |= {file for it in named if it for file in Path(it).glob("*.ckpt")}
-        usable = {}
-        for file in sorted(files):
-            # A crash may have cut it short, and an earlier one does as well.
-            with contextlib.suppress(Exception):
-                found = peek(trainer, file)
-                step, ours = found["global_step"], found[KEY]
-                if dry_run.may_resume(step, history_named_in(ours)) and not ours.get("is_torn"):
-                    usable[step] = str(file)
-        return usable[max(usable)] if usable else None
+        return dry_run.nearest(Files(self._pl, trainer, {}), files)

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from seedbank._run import Run
-from seedbank._trainers.dry_run import DryRun, ending_early
+from seedbank._trainers.dry_run import EPOCH_END, EVALUATION, DryRun, ending_early
+from seedbank._trainers.folder.checkpoints import Checkpoints
 from seedbank._trainers.job import Job
 from seedbank._trainers.lightning import averaging, limits, progress
 from seedbank._trainers.lightning.batches import Batches
-from seedbank._trainers.lightning.checkpoints import is_superseded, reinstate, supersede_last
 from seedbank._trainers.lightning.dry_run import DryFit
 from seedbank._trainers.lightning.fetcher import Fetcher
-from seedbank._trainers.lightning.folder import Folder
 from seedbank._trainers.lightning.loading import Loading
+from seedbank._trainers.lightning.records import RecordsFolder
 from seedbank._trainers.lightning.restoring import Restoring
 from seedbank._trainers.lightning.roots import roots_of
 from seedbank._trainers.lightning.settings import settings_of
@@ -51,7 +51,7 @@ class Fit:
         self._callback = callback
         self._loop = trainer.fit_loop
         self._unfinished = Unfinished(pl, trainer)
-        self._restoring = Restoring(trainer, options.exactness(), callback, self._unfinished)
+        self._restoring = Restoring(pl, trainer, options.exactness(), callback, self._unfinished)
         self._loading = Loading(pl, trainer, lambda: self._job or self._make_job(), self._restoring)
         self._validation = Validation(pl, trainer)
         self._signals = Signals(pl, trainer)
@@ -60,7 +60,7 @@ class Fit:
         )
         self._job: Job | None = None
         self._batches: Batches | None = None
-        self._folder: Folder | None = None
+        self._folder: RecordsFolder | None = None
         self._dry_fit: DryFit | None = None
         self._hooks = contextlib.ExitStack()
 
@@ -75,6 +75,14 @@ class Fit:
         if not self._batches:
             raise bypassed("the training data was loaded")
         return self._batches
+
+    @property
+    def has_started(self) -> bool:
+        return self._loading.has_started
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return self._restoring.checkpoints
 
     @property
     def run(self) -> Run | None:
@@ -92,7 +100,6 @@ class Fit:
             self._restoring.hooked(),
             self._loading.hooked(),
             self._validation.hooked(),
-            wrapped(trainer._checkpoint_connector, _select_ckpt_path=self._select),
             wrapped(
                 loop,
                 reset=self._reset_epochs,
@@ -116,7 +123,7 @@ class Fit:
             try:
                 yield
             finally:
-                if self._job and (self._loading.has_started or not self._restoring.resume):
+                if self._job and (self.has_started or not self._restoring.resume):
                     self._callback.saved = _stored(self._draft(is_regular=False).unchecked())
 
     def save(self) -> dict[str, Any] | None:
@@ -136,14 +143,12 @@ class Fit:
 
     def before_validation(self) -> None:
         self._signals.before_validation()
+        if self._dry_fit:
+            self._dry_fit.note_reached(EVALUATION)
 
     def after_validation_batch(self) -> None:
         if self._job:
             self._signals.after_validation_batch(self._job)
-
-    def _select(self, stock: Callable[..., Any], stage: Any, asked: Any, **more: Any) -> Any:
-        found = stock(stage, asked, **more)
-        return None if asked == "last" and found and is_superseded(self._trainer, found) else found
 
     def _set_up(self, stock: Callable[[Any], None], trainer: Any) -> None:
         stock(trainer)
@@ -213,16 +218,14 @@ class Fit:
         self.job.start(trained)
         self._loading.note_start()
         self._validation.begin(self.job)
-        if trainer.is_global_zero and not (is_resume or self._dry_fit or trained.step):
-            supersede_last(trainer)
-        elif trainer.is_global_zero:
-            reinstate(trainer, self.job.history)
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         if self._plan and not self._loop.epoch_loop._num_ready_batches_reached():
             self.job.note_cut_epoch()
         stock()
         self._validation.note_dependence()
+        if self._dry_fit:
+            self._dry_fit.note_reached(EPOCH_END)
 
     def _run_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         self._place_callback()
@@ -254,7 +257,7 @@ class Fit:
     def _make_job(self) -> Job:
         trainer, restoring = self._trainer, self._restoring
         resume = restoring.make_resume()
-        self._folder = Folder(
+        self._folder = RecordsFolder(
             trainer, resume, restoring.checkpoint or "", restoring.loop.get("folder")
         )
         self._job = job = Job(
@@ -263,6 +266,7 @@ class Fit:
             self._folder.path,
             (trainer.global_rank, trainer.world_size),
             self._state,
+            self.checkpoints,
             seed=given_seed(),
             round=self.round,
             resume=resume,

@@ -6,12 +6,16 @@ import weakref
 from typing import Any, ClassVar
 
 from seedbank._run import Run
-from seedbank._trainers.dry_run import DryRun
+from seedbank._trainers.dry_run import DryRun, ending_process
+from seedbank._trainers.folder.checkpoints import Checkpoints
 from seedbank._trainers.lightning.callback import Hooks
 from seedbank._trainers.lightning.fit import Fit, given_seed
+from seedbank._trainers.lightning.format import Files
+from seedbank._trainers.lightning.saving import Saving
 from seedbank._trainers.lightning.signals import skip_saves_on_exception
 from seedbank._trainers.options import Options
-from seedbank.errors import InexactError
+from seedbank._trainers.overriding import wrapped
+from seedbank.errors import InexactError, SeedbankError
 
 _rounds: weakref.WeakKeyDictionary[Any, dict[int | None, int]] = weakref.WeakKeyDictionary()
 """It has, by module and seed, how often that has been fitted. A second fit usually has a new trainer."""
@@ -57,13 +61,20 @@ class Mixin:
             self._seedbank_round = rounds.get(seed, 0)
         self._seedbank_fitted_here = False
         try:
-            super().fit(model, *arguments, **keywords)  # type: ignore[misc]
+            with ending_process(DryRun.current()):
+                super().fit(model, *arguments, **keywords)  # type: ignore[misc]
         finally:
             # The Tuner takes its steps back, and those of spawned processes are not counted here.
             if self.global_step or not self._seedbank_fitted_here:
                 rounds[seed] = self._seedbank_round + 1
-        if DryRun.current():
-            raise SystemExit
+
+    def save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        """Saves as the stock method does. The checkpoint gets its name only when it is whole."""
+        trainer: Any = self
+        fit = self._seedbank_callback.fit
+        checkpoints = fit.checkpoints if fit else Checkpoints(Files(self._pl, self, {}))
+        with wrapped(trainer.strategy, save_checkpoint=Saving(self._pl, self, checkpoints).save):
+            super().save_checkpoint(*arguments, **keywords)  # type: ignore[misc]
 
     def _fit_impl(self, *arguments: Any, **keywords: Any) -> None:
         # Unlike `fit`, this runs inside the processes that the strategy launches.
@@ -74,8 +85,9 @@ class Mixin:
         try:
             with fit.hooked():
                 super()._fit_impl(*arguments, **keywords)  # type: ignore[misc]
-        except InexactError:
-            skip_saves_on_exception(self._pl, self)
+        except SeedbankError as error:
+            if isinstance(error, InexactError) or not fit.has_started:
+                skip_saves_on_exception(self._pl, self)
             raise
         finally:
             callback.fit, self._seedbank_round = None, fit.round

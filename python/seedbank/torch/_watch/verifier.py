@@ -38,15 +38,19 @@ class Verifier:
         is_resume: bool,
         saved: Fingerprints | None = None,
         branch: str | None = None,
+        begun_branch: str | None = None,
     ) -> None:
-        """`branch` is the name under which the checkpoint's history was begun."""
+        """`branch` is the name under which the checkpoint's history was begun.
+
+        A `begun_branch` has started from the checkpoint before, and stands in for SEEDBANK_BRANCH.
+        """
         self._exactness = exactness
         self._member, self._members = membership
         self._saved = saved
         self.is_resume = is_resume
         # Members that share no process group cannot agree on a verdict.
         self._is_group = (world.membership() or (0, 1)) == membership
-        asked = self.agreed(asked_branch)
+        asked = self.agreed(asked_branch) or begun_branch
         self.is_branch = is_resume and asked not in (None, branch)
         self.branch = asked or branch
         self.departures = 0

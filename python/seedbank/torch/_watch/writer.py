@@ -217,8 +217,8 @@ class HistoryWriter:
         recorded = self._count_steps()
         if self._member == 0:
             is_known = (recorded or 0) > step
-            what = "the branch is taken up again" if is_known else "a new history begins"
-            tell(f"{what} at step {step}, as SEEDBANK_BRANCH={verifier.branch} asks")
+            what = "its history is taken up again" if is_known else "a new history begins"
+            tell(f"this job is the branch {verifier.branch}, so {what} at step {step}")
         return recorded
 
     def _branch(self, step: int) -> None:

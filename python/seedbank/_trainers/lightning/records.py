@@ -15,7 +15,7 @@ from seedbank._trainers.resume import Resume
 from seedbank.errors import SeedbankError
 
 
-class Folder:
+class RecordsFolder:
     """Finds the folder, and brings the records of a resume there. Every rank makes one."""
 
     def __init__(
@@ -58,12 +58,9 @@ def _own(trainer: Any, logs: Path) -> Path:
 
 def _taken_up(earlier: Path, own: Path, resume: Resume, history: int) -> Path:
     """A job that has crashed goes on in its store. Any other keeps that, and this one gets a copy."""
-    with contextlib.suppress(OSError, SeedbankError):
-        store, is_finished, histories = _native.histories_in(earlier) or (earlier, False, [])
-        is_next = histories[:1] == [history] and not (resume.is_branch or resume.differs)
-        if is_next and not (is_finished or _is_in_use(store)):
-            return store.parent
-    return own
+    store, is_unfinished = records.store_with(earlier, history) or (own, False)
+    goes_on = is_unfinished and not (resume.is_branch or resume.differs or _is_in_use(store))
+    return store.parent if goes_on else own
 
 
 def _is_in_use(store: Path) -> bool:

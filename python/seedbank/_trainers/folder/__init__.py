@@ -1,0 +1,1 @@
+"""The folders in which a job keeps its checkpoints, under either trainer."""
