@@ -23,7 +23,7 @@ from seedbank._trainers.state.walk import Roots
 from seedbank.torch._watch.writer import HistoryWriter
 from seedbank.transformers import Trainer
 
-PARTS = {
+PARTS: dict[str, list[tuple[Any, str]]] = {
     "saving": [(Job, "state_dict"), (Connection, "flush_briefly")],
     "the files' digests, for both": [(_native, "digest_file")],
     "resuming": [

@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 
 import lightning
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 import transformers
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, OnExceptionCheckpoint
 from mixing_job import Images, loader
 from mixing_job import make as make_lightning
 from ranks import agreed, digest, killed, refusal
@@ -154,6 +155,7 @@ class Scored(OnPlateau):
         self.accuracy = torchmetrics.classification.MulticlassAccuracy(3, average="micro")
 
     def validation_step(self, batch, index, dataloader_idx=0):
+        assert len(self.trainer.val_dataloaders.dataset) == 39
         scores = self.net(batch[0])
         self.log("error", scores.square().mean(), add_dataloader_idx=False)
         self.accuracy(scores, batch[1].argmax(1))
@@ -215,3 +217,31 @@ def test_a_monitored_metric_that_lightning_cannot_deal_is_refused_a_resize(tmp_p
     killed(1, lambda: work(callbacks=[DieAt(6)]))
     said = refusal(3, lambda: work(checkpoint=tmp_path / "step=4.ckpt"))
     assert "Combining.on_validation_epoch_end" in said and "resume on 1" in said
+
+
+def test_a_validation_that_a_signal_has_cut_short_is_made_again(tmp_path):
+    class Terminating(lightning.Callback):
+        def on_validation_batch_start(self, trainer, module, batch, index):
+            if (trainer.global_step, trainer.global_rank, index) == (8, 1, 2):
+                signal.raise_signal(signal.SIGTERM)
+
+    def stopped():
+        with pytest.raises(SystemExit):
+            fit(tmp_path / "b", callbacks=[Terminating(), OnExceptionCheckpoint(tmp_path / "b")])
+
+    agreed(2, stopped)
+    resumed = agreed(
+        3, lambda: fit(tmp_path / "b", checkpoint=tmp_path / "b/on_exception.ckpt")[:2]
+    )
+    assert resumed == agreed(1, lambda: fit(tmp_path / "a")[:2])
+
+
+def test_a_metric_that_comes_from_a_call_to_all_ranks_is_refused_a_resize(tmp_path):
+    class Pooling(Scored):
+        def validation_step(self, batch):
+            self.log("error", self.all_gather(self.net(batch[0]).mean()).max())
+            self.log("accuracy", 0.0)
+
+    killed(2, lambda: fit(tmp_path, Pooling, callbacks=[DieAt(6)]))
+    said = refusal(1, lambda: fit(tmp_path, Pooling, tmp_path / "step=4.ckpt"))
+    assert "error decides the schedule" in said and "all_gather at test_evaluation.py" in said

@@ -35,11 +35,12 @@ CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.t
 
 class BestFirst(Trainer):
     def evaluate(self, *arguments, **keywords):
-        return {"eval_loss": self.state.global_step}
+        return super().evaluate(*arguments, **keywords) | {"eval_loss": self.state.global_step}
 
 
 BEST = {
     "kind": BestFirst,
+    "label_names": ["labels"],
     "eval_strategy": "steps",
     "eval_steps": 3,
     "load_best_model_at_end": True,

@@ -2,9 +2,12 @@
 
 import collections
 import copy
+import dataclasses
+import datetime
 import json
 import random
 import shutil
+import signal
 import time
 import types
 
@@ -108,7 +111,47 @@ class Lazy(Net):
         return super().forward(self.squash(x), labels)
 
 
+@dataclasses.dataclass(slots=True)
+class Tally:
+    count: int = 0
+
+
+class Guarding(transformers.EarlyStoppingCallback):
+    """Its base has a state, and one of its flags is in a method that can stop the job."""
+
+    def __init__(self):
+        super().__init__()
+        self.tally, self.is_warm, self.baseline = Tally(), False, None
+
+    def on_train_begin(self, *_, **__):
+        pass
+
+    def on_epoch_begin(self, *_, **__):
+        self.began = datetime.datetime.now(datetime.timezone.utc)
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.tally.count += 1
+        self.is_warm |= state.global_step == 3
+        self.baseline = 0.5 * (self.baseline or 0.0) + 0.01 * self.tally.count
+        model.layers[2].p = self.baseline + 0.1 * self.is_warm
+        control.should_training_stop |= self.baseline > 9
+
+
+class Cached(torch.utils.data.Dataset):
+    number = None
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        if index // 24 != self.number:
+            self.number, self.shard = index // 24, rows()[index // 24 * 24 :]
+        return self.shard[index % 24]
+
+
 RECIPES = {
+    "a subclass's own values": lambda: {"callbacks": [Guarding()]},
+    "a dataset with a cache": lambda: {"data": Cached()},
     "held generators": lambda: {"model": Jittery},
     "a callback's values": lambda: {"callbacks": [Scheduling()]},
     "a teacher and a head": lambda: {"kind": Distilling},
@@ -197,6 +240,31 @@ def test_a_request_to_stop_does_not_stop_the_resume(tmp_path):
         return trainer.state.global_step
 
     assert [agreed(1, lambda: work(4)), agreed(1, lambda: work(None))] == [4, 10]
+
+
+def test_what_a_signals_handler_has_set_does_not_stop_the_resume(tmp_path):
+    class Killer:
+        number = None
+
+        def note(self, number, frame):
+            self.number = number
+
+    class Stopping(transformers.TrainerCallback):
+        def __init__(self):
+            self.killer = Killer()
+            signal.signal(signal.SIGUSR2, self.killer.note)
+
+        def on_epoch_end(self, args, state, control, **_):
+            control.should_save = control.should_training_stop = bool(self.killer.number)
+
+    def work():
+        send = on("on_step_end", lambda _: signal.raise_signal(signal.SIGUSR2), 1)
+        (trainer := make(tmp_path, callbacks=[Stopping(), send])).train(True)
+        return trainer.state.global_step
+
+    assert agreed(1, work) == 4
+    step, log = agreed(1, with_log(work))
+    assert step == 10 and "Not checked: Stopping.killer.number" in log[0]
 
 
 def test_a_teacher_that_has_not_moved_must_be_the_same_one(tmp_path):

@@ -59,6 +59,9 @@ class Ramping(Plain):
 
 
 class Teaching(lightning.Callback):
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["note"] = "This does not save the callback."
+
     def on_fit_start(self, trainer, module):
         self.start, self.teacher = module.net[2].bias.detach().clone(), copy.deepcopy(module.net)
 
@@ -143,3 +146,14 @@ def test_what_a_save_must_not_see_stays_out_of_it(tmp_path, first):
     checkpoint = tmp_path / ("b/step=6.ckpt" if "max_steps" in first else "b/step=3.ckpt")
     resumed = agreed(3, lambda: state(tmp_path / "c", checkpoint, model=Ramping))
     assert resumed == agreed(1, lambda: state(tmp_path / "a", model=Ramping))
+
+
+def test_a_save_after_validating_another_checkpoint_resumes(tmp_path):
+    def work():
+        trainer = make(tmp_path, 1, global_batch_size=12, max_epochs=2)
+        trainer.fit(module := Plain(), loader(drop_last=True))
+        trainer.validate(module, loader(Images()), tmp_path / "step=4.ckpt", verbose=False)
+        trainer.save_checkpoint(tmp_path / "final")
+        state(tmp_path / "more", tmp_path / "final", model=Plain)
+
+    agreed(1, work)

@@ -91,3 +91,14 @@ def test_the_gradient_is_the_stock_trainers_for_the_same_rollouts(tmp_path):
 )
 def test_a_layout_that_cannot_be_exact_is_refused(tmp_path, options, cause):
     assert cause in refusal(2, lambda: train(tmp_path, ours={}, **options))
+
+
+def test_the_loss_of_an_evaluation_does_not_depend_on_the_ranks(tmp_path):
+    def work():
+        trainer = make(tmp_path, max_steps=1, per_device_eval_batch_size=4, save_strategy="no")
+        trainer.eval_dataset = trainer.train_dataset.select(range(5))
+        trainer.args.eval_on_start = True
+        trainer.train()
+        return trainer.state.log_history[0]["eval_loss"]
+
+    assert agreed(3, work) == agreed(1, work) != 0

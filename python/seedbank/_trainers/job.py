@@ -153,9 +153,15 @@ class Job:
         """Goes around hooks that had run before the checkpoint, so that what they move counts once."""
         return self._keeper.taking_back()
 
-    def note_cut_epoch(self) -> None:
-        """Says that the hooks at an epoch's end are about to run early, and so will run again."""
+    def pin_state(self) -> None:
+        """Has saves hold the moved values as they are now, since a resume would redo what follows.
+
+        That lasts until `unpin_state` or the next update.
+        """
         self._keeper.pin()
+
+    def unpin_state(self) -> None:
+        self._keeper.unpin()
 
     def read(self, position: Position) -> Iterator[Step]:
         """Yields what is left of the epoch."""
@@ -238,15 +244,20 @@ class Job:
         return step in self._ledger.watch.schedule
 
     @contextlib.contextmanager
-    def evaluating(self, step: int, *batch: int, is_spare: bool) -> Iterator[None]:
-        """Goes around one batch of an evaluation, whose draws so do not depend on its rank."""
+    def evaluating(
+        self, step: int, *batch: int, is_spare: bool
+    ) -> Iterator[Callable[[Any], str | None]]:
+        """Goes around one batch of an evaluation, whose draws so do not depend on its rank.
+
+        It gives a function that names the call to all ranks that a value comes from.
+        """
         path: list[str | int] = [f"{evaluation.NAME}/model", step, *batch]
         with (
-            self._sum.uncounted() if self._sum and is_spare else contextlib.nullcontext(),
             self._keeper.generators.keyed(*path),
+            self._stepper.evaluating(is_spare=is_spare) as call_behind,
             Scope(self._seed, path, None),
         ):
-            yield
+            yield call_behind
 
     def held_states(self) -> list[bytes]:
         """Returns the states of the generators that the job holds, which change with any draw."""

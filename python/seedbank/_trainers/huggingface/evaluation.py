@@ -16,6 +16,7 @@ import torch
 
 from seedbank._trainers import evaluation
 from seedbank._trainers.evaluation import EvaluationLoader, Round
+from seedbank._trainers.huggingface import rollouts
 from seedbank._trainers.huggingface.library import accelerate, transformers
 from seedbank._trainers.huggingface.spare import without_spare_ranks
 from seedbank._trainers.job import Job
@@ -109,8 +110,9 @@ class Evaluations:
     def _why_dependent(self) -> str | None:
         name = self._trainer.args.metric_for_best_model or "loss"
         name = name if name.startswith("eval_") else f"eval_{name}"
-        if any(name in it.metrics for it in self._loops):
-            return None
+        if loops := [it for it in self._loops if name in it.metrics]:
+            call = next(filter(None, (it.call for it in loops)), None)
+            return call and f"it comes from {call}, a call to all ranks"
         if not self._loops or self._reasons:
             return [*self._reasons, f"{type(self._trainer).__name__} has a loop of its own"][0]
         if any(it.has_gathered for it in self._loops):
@@ -130,6 +132,8 @@ class _Loop:
         self.metrics: set[str] = set()
         """It names those that the stock loop has returned."""
         self.has_gathered = False
+        self.call: str | None = None
+        """A loss has come from this call to all ranks."""
         self._trainer, self._job = trainer, job
         self._plain, self._prepared, self._rounds = plain, prepared, rounds
         self._preprocess = trainer.preprocess_logits_for_metrics
@@ -184,11 +188,13 @@ class _Loop:
                     trainer.state.global_step,
                     round.number_for(job.member),
                     is_spare=not working[job.member],
-                ),
+                ) as call_behind,
                 without_spare_ranks(trainer.accelerator, working),
                 overridden(self, _is_predicting=True),
+                rollouts.evaluating(trainer) as is_by_slots,
             ):
                 loss, logits, labels = stock(model, round.batch, *more, **keywords)
+                self.call = self.call or (None if is_by_slots else call_behind(loss))
                 if logits is not None and self._preprocess:
                     logits = self._preprocess(logits, labels)
             self._results += self._from_all((loss, logits, labels))

@@ -93,6 +93,24 @@ def computing(trainer: Any, step: Step) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def evaluating(trainer: Any) -> Iterator[bool]:
+    """Makes a batch's loss its own within the block, if it has whole groups, and says whether it has."""
+    generations = getattr(trainer, "num_generations_eval", getattr(trainer, "num_generations", 1))
+    if not generates(trainer) or trainer.args.eval_batch_size % generations:
+        yield False
+        return
+
+    def with_own_tokens(stock: Callable[[Any], Any], prompts: Any) -> Any:
+        if "num_items_in_batch" in (batch := stock(prompts)):
+            tokens = _count_tokens(batch).clamp(min=1).double()
+            batch["num_items_in_batch"] = tokens * trainer.accelerator.num_processes
+        return batch
+
+    with wrapped(trainer, _prepare_inputs=with_own_tokens):
+        yield True
+
+
 def _as_generated(stock: Callable[..., Any], batch: Any) -> Any:
     return batch
 

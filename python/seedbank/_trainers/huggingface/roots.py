@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from seedbank._trainers.huggingface.library import transformers
+from seedbank._trainers.state import classes
 from seedbank._trainers.state.walk import Roots
 
 
@@ -20,7 +21,11 @@ def roots_of(trainer: Any, data: Mapping[str, Any]) -> Iterator[Roots]:
         saved_by_trainer=[
             trainer.lr_scheduler,
             trainer.accelerator.scaler,
-            *(it for it in callbacks if isinstance(it, exportable)),
+            *(
+                it
+                for it in callbacks
+                if isinstance(it, exportable) and classes.overrides(type(it), "state")
+            ),
         ],
         trainer=trainer,
         data=data,

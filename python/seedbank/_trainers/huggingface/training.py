@@ -197,7 +197,7 @@ class Training:
             and may_save
             and not self._epochs.is_whole_at(job.plan, trainer.state.global_step)
         ):
-            job.note_cut_epoch()
+            job.pin_state()
 
     def _end_step(self, job: Job, state: Any, control: Any) -> None:
         job.end_step()

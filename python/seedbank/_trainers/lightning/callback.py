@@ -26,7 +26,9 @@ class Hooks:
         return vars(self) | {"fit": None}
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        self.saved = checkpoint.get(KEY)
+        # Outside a fit, as for `validate`, the optimizers and the loops are not loaded.
+        if self.fit:
+            self.saved = checkpoint.get(KEY)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Fills in our part after the module's own hook, which may switch the weights."""
@@ -70,6 +72,10 @@ class Hooks:
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if self.fit and not trainer.sanity_checking:
             self.fit.before_validation()
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if self.fit:
+            self.fit.after_validation()
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         if self.fit:

@@ -146,6 +146,9 @@ class Fit:
         if self._dry_fit:
             self._dry_fit.note_reached(EVALUATION)
 
+    def after_validation(self) -> None:
+        self._validation.end()
+
     def after_validation_batch(self) -> None:
         if self._job:
             self._signals.after_validation_batch(self._job)
@@ -166,6 +169,7 @@ class Fit:
         batches, plan, loaded_in = self.batches, self._plan, self._loop._last_train_dl_reload_epoch
         loop = self._unfinished.state_dict() | {
             "folder": self._folder and self._folder.within_root,
+            "is_validating": self._validation.is_under_way,
             "loaded_in_epoch": loaded_in if loaded_in >= 0 else None,
             "is_epoch_cut": bool(plan) and progress.is_epoch_cut(self._loop),
             "batches_into_step": progress.batches_into_step(
@@ -221,7 +225,7 @@ class Fit:
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
         if self._plan and not self._loop.epoch_loop._num_ready_batches_reached():
-            self.job.note_cut_epoch()
+            self.job.pin_state()
         stock()
         self._validation.note_dependence()
         if self._dry_fit:

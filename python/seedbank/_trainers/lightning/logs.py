@@ -38,6 +38,11 @@ class Logs:
         with overridden(self, _current=current):
             yield
 
+    @property
+    def held(self) -> list[tuple[str, Any]]:
+        """It has the name and the value of each that this rank holds back."""
+        return [(name, value) for _, name, value, _ in self._held]
+
     def release(self, ranks: Ranks) -> None:
         """Logs what all the ranks have held back. Every rank calls it."""
         held, self._held = self._held, []

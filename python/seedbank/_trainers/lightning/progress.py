@@ -19,6 +19,13 @@ def reopen_epoch(fit_loop: Any) -> None:
     fit_loop.restarting = True
 
 
+def reopen_validation(loop: Any) -> None:
+    """Makes the counters those of a checkpoint from just before the validation, which so is redone."""
+    for batches in (loop.batch_progress.total, loop.batch_progress.current):
+        batches.completed = batches.processed - 1
+    loop.val_loop.batch_progress.reset()
+
+
 def recount_epochs(pl: Any, fit_loop: Any) -> None:
     """Adjusts the counters after two kinds of checkpoint, from which Lightning miscounts epochs."""
     epochs, batches = fit_loop.epoch_progress.total, fit_loop.epoch_loop.batch_progress

@@ -184,6 +184,8 @@ class Restoring:
         self._saved, self.is_restored = None if stored is None else Saved.of(stored), True
         if self.loop.get("is_epoch_cut"):
             progress.reopen_epoch(self._trainer.fit_loop)
+        if self.loop.get("is_validating"):
+            progress.reopen_validation(self._trainer.fit_loop.epoch_loop)
         if self.checkpoint and is_first:
             self._unfinished.take_up(self.loop)
 

@@ -1,13 +1,12 @@
 """Where the walk of a Lightning job starts."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from seedbank._trainers.state import classes
 from seedbank._trainers.state.walk import Roots
-
-_WAYS_TO_SAVE = "state_dict", "on_save_checkpoint"
 
 
 @contextlib.contextmanager
@@ -17,9 +16,7 @@ def roots_of(trainer: Any, data: Mapping[str, Any]) -> Iterator[Roots]:
     modes = [(it, it.training) for it in module.modules()] if trainer.validating else []
     if modes:
         trainer.fit_loop.epoch_loop.val_loop._module_mode.restore(module)
-    stateful = (
-        it for it in callbacks if any(classes.overrides(type(it), way) for way in _WAYS_TO_SAVE)
-    )
+    stateful = filter(_saves_itself, callbacks)
     try:
         yield Roots(
             model=module,
@@ -32,3 +29,8 @@ def roots_of(trainer: Any, data: Mapping[str, Any]) -> Iterator[Roots]:
     finally:
         for it, mode in modes:
             it.training = mode
+
+
+def _saves_itself(callback: Any) -> bool:
+    has = functools.partial(classes.overrides, type(callback))
+    return has("state_dict") or (has("on_save_checkpoint") and has("on_load_checkpoint"))

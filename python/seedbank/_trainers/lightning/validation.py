@@ -42,6 +42,15 @@ class Validation:
         """It names the metrics that had a value when training began."""
         self._plain: list[Any] = []
         self._dealt: list[_Dealt] = []
+        self._is_under_way = False
+        self._call_behind: Callable[[Any], str | None] = lambda _: None
+        self._calls: dict[str, str] = {}
+        """It has the call to all ranks that a logged value comes from, by the value's name."""
+
+    @property
+    def is_under_way(self) -> bool:
+        """It stays True if an exception has ended the validation."""
+        return self._is_under_way
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -54,6 +63,11 @@ class Validation:
 
     def begin(self, job: Job) -> None:
         self._job, self._known = job, {*self._trainer._logger_connector._callback_metrics}
+
+    def end(self) -> None:
+        if self._job and self._is_under_way:
+            self._is_under_way = False
+            self._job.unpin_state()
 
     def note_dependence(self) -> None:
         """Looks at how the monitored metrics have been logged so far."""
@@ -82,6 +96,28 @@ class Validation:
         # Lightning insists on the same options as in an earlier validation, and ours may differ.
         for key in [key for key, it in loop._results.items() if it.is_tensor]:
             del loop._results[key]
+        if job and not trainer.sanity_checking:
+            self._is_under_way = True
+            if self._may_be_saved():
+                loop._module_mode.capture(trainer.lightning_module)
+                job.pin_state()
+        results = self._validate(stock)
+        self.end()
+        return results
+
+    def _may_be_saved(self) -> bool:
+        """Whether a signal or an exception can lead to a checkpoint from within a validation."""
+        trainer, kind = self._trainer, self._pl.callbacks.OnExceptionCheckpoint
+        requeues = getattr(
+            trainer._accelerator_connector.cluster_environment, "auto_requeue", False
+        )
+        return requeues or any(
+            isinstance(it, kind) or getattr(it, "save_on_exception", False)
+            for it in trainer.callbacks
+        )
+
+    def _validate(self, stock: Callable[[], Any]) -> Any:
+        trainer, loop, job = self._trainer, self._loop, self._job
         if not (job and job.sum and monitored(self._pl, trainer)) or trainer.sanity_checking:
             return stock()
         loop.setup_data()
@@ -92,6 +128,8 @@ class Validation:
                 for it in self._dealt:
                     it.plan(trainer.global_step, trainer.limit_val_batches)
                 combined = type(loop._combined_loader)(self._dealt, "sequential")
+                # That is what `trainer.val_dataloaders` shows the user's hooks.
+                vars(combined)["_iterables"] = loop._combined_loader.iterables
                 lengths = [*map(len, self._dealt)]
                 stack.enter_context(
                     overridden(loop, _combined_loader=combined, _max_batches=lengths)
@@ -112,7 +150,7 @@ class Validation:
         with (
             job.evaluating(
                 self._trainer.global_step, loader, current.slot, is_spare=current.is_spare
-            ),
+            ) as self._call_behind,
             self._logs.holding(current),
         ):
             stock(batch, index, loader, *more)
@@ -121,6 +159,8 @@ class Validation:
         assert self._job and self._job.sum
         output = stock(*arguments, **keywords)
         if self._job.members > 1:
+            calls = ((name, self._call_behind(it)) for name, it in self._logs.held)
+            self._calls |= {name: call for name, call in calls if call}
             self._logs.release(self._job.sum.ranks)
         return output
 
@@ -146,6 +186,8 @@ class Validation:
             return reason
         if hook not in ("training_step", "validation_step"):
             return f"it is logged in {hook}, and not in validation_step or training_step"
+        if call := self._calls.get(metric.meta.name):
+            return f"it comes from {call}, a call to all ranks"
         if metric.is_tensor or (hook == "validation_step" and _only_counts(metric.value)):
             return None
         return f"each rank adds up its own {type(metric.value).__name__}"

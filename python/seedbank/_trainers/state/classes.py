@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import signal
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -91,6 +92,26 @@ def names_near_a_stop(kind: type) -> frozenset[str]:
     return frozenset(found)
 
 
+def stored_with(kind: type, name: str) -> set[str]:
+    """Names the attributes that any method sets which also sets this one."""
+    stored = (_stored_in(code) for base in kind.__mro__ for _, code in _code_of(base))
+    return set().union(*(it for it in stored if name in it))
+
+
+def names_set_on_a_signal() -> set[str]:
+    """Names the attributes that the present signal handlers set, and the keys that they may set."""
+    handlers = [signal.getsignal(it) for it in signal.valid_signals()]
+    # Lightning puts several handlers into one.
+    handlers += [it for outer in handlers for it in getattr(outer, "signal_handlers", ())]
+    functions: list[Any] = [getattr(it, "func", it) for it in handlers]
+    found: set[str] = set()
+    for code in (
+        it.__code__ for it in functions if hasattr(it, "__code__") and not is_trainers(it)
+    ):
+        found |= _stored_in(code) | {it for it in code.co_consts if isinstance(it, str)}
+    return found
+
+
 def _is_from(kind: type, packages: frozenset[str] | None) -> bool:
     if packages is None or kind.__module__ in _PLAIN_BASES[:1]:
         return is_installed(kind)
@@ -99,8 +120,12 @@ def _is_from(kind: type, packages: frozenset[str] | None) -> bool:
 
 @_cached
 def _stored_by(kind: type) -> frozenset[str]:
-    instructions = (it for _, code in _code_of(kind) for it in dis.get_instructions(code))
-    return frozenset(it.argval for it in instructions if it.opname == "STORE_ATTR")
+    return frozenset().union(*(_stored_in(code) for _, code in _code_of(kind)))
+
+
+@_cached
+def _stored_in(code: types.CodeType) -> frozenset[str]:
+    return frozenset(it.argval for it in dis.get_instructions(code) if it.opname == "STORE_ATTR")
 
 
 def _code_of(kind: type) -> Iterator[tuple[str, types.CodeType]]:

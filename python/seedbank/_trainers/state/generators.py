@@ -10,7 +10,7 @@ from seedbank import _native
 from seedbank._local.libraries import Local
 from seedbank._local.scope import Seed
 from seedbank._trainers.state.values import SCALARS, as_generator
-from seedbank._trainers.state.walk import Kind, Place, Walk
+from seedbank._trainers.state.walk import Place, Walk, home_of
 
 _LONGEST_NAME = 200
 
@@ -47,7 +47,7 @@ class HeldGenerators:
         """Returns what is at a place now, since a hook may have replaced the generator."""
         owner = self._found[place]
         with contextlib.suppress(LookupError):
-            return (vars(owner) if place.kind is Kind.ATTRIBUTE else owner)[place.key]
+            return home_of(owner, place.kind)[place.key]
         return None
 
     @contextlib.contextmanager

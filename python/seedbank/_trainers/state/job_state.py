@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from seedbank._base import world
 from seedbank._base.verdict import Check, differed, listed, matched, not_checked
 from seedbank._trainers.state import classes, stored
-from seedbank._trainers.state.flags import Flags
+from seedbank._trainers.state.flags import Requests, guards
 from seedbank._trainers.state.snapshot import Opaque, Snapshot
 from seedbank._trainers.state.stored import Stored
 from seedbank._trainers.state.values import SCALARS, Unsavable
@@ -43,7 +43,7 @@ class JobState:
         self._always: set[Place] = set()
         """These are saved although they have not moved, since another start may begin with others."""
         self._in_passes: set[str] = set()
-        self._flags = Flags({})
+        self._requests = Requests(None)
 
     def walk(self) -> Walk:
         """Looks at all that the job has now, and so also into what it has gained."""
@@ -60,7 +60,7 @@ class JobState:
         """Takes the first walk. Every rank calls it."""
         first = Snapshot(self.walk(), is_together=True)
         self._first, self._shapes = first.fingerprints, first.walk.shapes
-        self._flags = Flags(self._first)
+        self._requests = Requests(first.walk)
         with_tensors = {place: it.tensors for place, it in first.plain.items() if it.tensors}
         self._first_tensors.update((id(it), it) for some in with_tensors.values() for it in some)
         if self._before_hooks is not None:
@@ -89,14 +89,21 @@ class JobState:
             if is_scalar and is_plain and place in now and now[place] is not value:
                 stored.put_back(Stored(place, value, []), [], walk, None)
 
+    def note_step(self) -> None:
+        self._requests.note_step()
+
     def save(self, *, is_together: bool) -> Moved:
         """Returns what has moved. If all ranks call it `is_together`, rank 0 gets that of them all."""
         now = self._snapshot(is_together=is_together)
         walk, moved = now.walk, _without_plumbing(now, now.moved_since(self._first))
         unsaved = [it for it in moved if not _can_be_saved(now, it)]
-        guards = [it for it in moved if it not in unsaved and self._flags.guards(walk, it, unsaved)]
-        requests = [it for it in moved if it in walk.values and self._flags.asks_to_stop(walk, it)]
-        left_out = {*unsaved, *guards, *requests}
+        guarding = [
+            it
+            for it in moved
+            if unsaved and it not in unsaved and guards(self._first, walk, it, unsaved)
+        ]
+        requests = self._requests.among(walk, moved)
+        left_out = {*unsaved, *guarding, *requests}
         kept = (it for it in now.fingerprints if it in self._always and _can_be_saved(now, it))
         places = [it for it in dict.fromkeys([*moved, *kept]) if it not in left_out]
         by_rank, tensors = stored.store(now, places, self._is_kept, is_together=is_together)
@@ -104,7 +111,7 @@ class JobState:
         still = now.plain.keys() - {*places}
         described = {
             "by_rank": by_rank,
-            "unsaved": [*map(str, dict.fromkeys([*unsaved, *running, *guards]))],
+            "unsaved": [*map(str, dict.fromkeys([*unsaved, *running, *guarding]))],
             "requests": [*map(str, requests)],
             "in_passes": sorted(self._in_passes & {*map(str, places)}),
             "still": {
@@ -142,6 +149,7 @@ class JobState:
         own = [*described["in_passes"], *map(str, stored.differing(described["by_rank"]))]
         reasons = [
             (described["unsaved"], "no checkpoint can hold that"),
+            (described["requests"], "that may be a request to stop, and is not put back"),
             (
                 [*map(str, others)],
                 "that has other values than it had, and training has not moved it",
@@ -152,7 +160,7 @@ class JobState:
             ),
         ]
         checks += [not_checked(listed(names), reason) for names, reason in reasons if names]
-        return checks, [*(it for names, _ in reasons for it in names), *described["requests"]]
+        return checks, [it for names, _ in reasons for it in names]
 
     def suspects(self) -> list[str]:
         """Names the iterators that the job holds, which run on and cannot be saved."""

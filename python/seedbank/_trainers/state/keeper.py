@@ -67,6 +67,9 @@ class Keeper:
         """Makes later saves hold the present values, since a resume runs the next hooks again."""
         self._pinned = self.save(is_together=True)
 
+    def unpin(self) -> None:
+        self._pinned = None
+
     def note_update(self) -> None:
         self._loaded = self._pinned = None
 

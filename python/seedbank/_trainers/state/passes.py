@@ -30,6 +30,8 @@ class AroundPasses:
     @contextlib.contextmanager
     def __call__(self, step: Step, current: Pass) -> Iterator[None]:
         generators, self._count = self._generators, self._count + 1
+        if current.is_first:
+            self._state.note_step()
         if current.is_first and step.position and not step.position.step_in_epoch:
             # A hook at the start of the epoch may have made some.
             generators.look(self._state.walk())

@@ -11,7 +11,7 @@ import torch
 from seedbank._base import world
 from seedbank._trainers.state.snapshot import Snapshot
 from seedbank._trainers.state.values import Decoder, References, Tensor, Unsavable
-from seedbank._trainers.state.walk import Kind, Place, Walk
+from seedbank._trainers.state.walk import Kind, Place, Walk, home_of
 from seedbank.torch._records.checksum import checksums_of
 from seedbank.torch._shards import boxes, is_dtensor
 
@@ -115,9 +115,7 @@ def put_back(value: Stored, table: Sequence[Any], walk: Walk, device: Any) -> No
         for name, parameter in owner.named_parameters(recurse=False):
             parameter.requires_grad = name in value.tree.split()
     else:
-        home = {Kind.ITEM: lambda: owner, Kind.BUFFER: lambda: owner._buffers}.get(
-            place.kind, lambda: vars(owner)
-        )()
+        home = home_of(owner, place.kind)
         if value.tree == _GONE:
             home.pop(place.key, None)
             return

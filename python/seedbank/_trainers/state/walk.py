@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -220,7 +221,7 @@ class Walk:
             )
 
     def _attributes(self, owner: Any, name: str, keys: Iterable[str], depth: int) -> None:
-        own, kind = vars(owner), type(owner)
+        own, kind = attributes_of(owner), type(owner)
         for key in sorted(keys):
             place, value = Place(name, Kind.ATTRIBUTE, key), own[key]
             if type(value) in SCALARS:
@@ -253,7 +254,7 @@ class Walk:
             return len(value) <= _WIDEST and any(map(self._is_object, value))
         if isinstance(value, _DATA) or classes.trainers_attributes(kind):
             return False
-        return is_stateful(kind) or (classes.is_users(kind) and hasattr(value, "__dict__"))
+        return is_stateful(kind) or classes.is_users(kind)
 
     def _is_object(self, value: Any) -> bool:
         """A sequence of plain data is one value, and one with anything else in it is gone into."""
@@ -276,7 +277,7 @@ class Walk:
         elif is_stateful(type(value)):
             self.values[Place(name, Kind.STATE, "")] = value
         else:
-            self._attributes(value, name, vars(value), depth)
+            self._attributes(value, name, attributes_of(value), depth)
 
     def _data(self, source: Any, name: str, depth: int) -> None:
         """The loader looks after streams, generators and whatever has a state of its own."""
@@ -312,6 +313,42 @@ class Walk:
 
     def _note_owner(self, owner: Any, name: str) -> None:
         self.owners[name], self.shapes[name] = owner, _shape_of(owner)
+
+
+def home_of(owner: Any, kind: Kind) -> Any:
+    """Returns what holds an owner's items, buffers or attributes under their keys."""
+    if kind is Kind.ITEM:
+        return owner
+    return owner._buffers if kind is Kind.BUFFER else attributes_of(owner)
+
+
+def attributes_of(owner: Any) -> MutableMapping[str, Any]:
+    """Returns what `vars` would, also for an object that has slots."""
+    return vars(owner) if hasattr(owner, "__dict__") else _Slots(owner)
+
+
+class _Slots(MutableMapping[str, Any]):
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return object.__getattribute__(self._owner, name)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        slots = inspect.getmembers(type(self._owner), inspect.ismemberdescriptor)
+        return (name for name, _ in slots if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _named(callbacks: Iterable[Any]) -> dict[str, Any]:

@@ -45,7 +45,10 @@ _METHODS = [
 """These are a process group's, in one version of torch or another. Each writes to its first argument."""
 _FRONT = "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"
 _HARMLESS = "seedbank.", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.parallel"
-_GO_BETWEENS = "torch", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric"
+_GO_BETWEENS = {"torch", "accelerate", "torchmetrics", "lightning", "pytorch_lightning"}
+_GO_BETWEENS |= {"lightning_fabric", "lightning_utilities"}
+_OUR_WRAPPERS = "_trainers.overriding", "huggingface.spare", "huggingface.evaluation", __name__
+"""These modules of ours only pass on a call that the user's code has made."""
 _FOLLOWED_PASSES = 3
 """The result of each call in the code is followed in this many passes."""
 
@@ -211,9 +214,11 @@ def _name_of_call() -> str | None:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         if module in _FRONT:
             function = code.co_name if module == _FRONT[0] else function
-        elif module.startswith(_HARMLESS) and module != __name__:
+        elif module.endswith(_OUR_WRAPPERS):
+            pass
+        elif module.startswith(_HARMLESS):
             return None
-        elif module != __name__ and module.partition(".")[0] not in _GO_BETWEENS:
+        elif module.partition(".")[0] not in _GO_BETWEENS:
             return f"{function or 'a collective'} at {Path(code.co_filename).name}:{frame.f_lineno}"
         frame = frame.f_back
     return None

@@ -48,9 +48,11 @@ class Stepper:
         self._sum = fixed_sum
         self._note_rank_dependence = note_rank_dependence
         self._keying = keying
-        self._collectives = None
+        self._collectives = self._in_evaluation = None
         if fixed_sum and fixed_sum.ranks.count > 1:
-            self._collectives = Collectives(model, can_follow=not unwrapped(model)[1])
+            can_follow = not unwrapped(model)[1]
+            self._collectives = Collectives(model, can_follow=can_follow)
+            self._in_evaluation = Collectives(model, can_follow=can_follow)
         self._noted: set[str] = set()
         self._scope = contextlib.ExitStack()
 
@@ -104,6 +106,16 @@ class Stepper:
         for call in sorted(self._collectives.decisive - self._noted) if self._collectives else ():
             self._noted.add(call)
             self._note_rank_dependence(f"training uses the result of {call}, a call to all ranks")
+
+    @contextlib.contextmanager
+    def evaluating(self, *, is_spare: bool) -> Iterator[Callable[[Any], str | None]]:
+        """Goes around a forward pass, and gives a function that names the call behind a value."""
+        calls = self._in_evaluation
+        with (
+            self._sum.uncounted() if self._sum and is_spare else contextlib.nullcontext(),
+            calls.watching() if calls else contextlib.nullcontext(),
+        ):
+            yield lambda value: calls.call_behind([value]) if calls else None
 
     def end_passes(self, step: Step, recorder: PassRecorder | None) -> None:
         """Records the gradients, after this rank's last pass of the step."""
