@@ -198,6 +198,27 @@ def test_lightning_takes_the_checkpoint_before_a_damaged_one_and_never_none(tmp_
     assert all(isinstance(it, seedbank.CheckpointError) for it in errors)
 
 
+def test_lightnings_search_does_not_take_a_model_that_the_user_has_put_there(tmp_path):
+    agreed(1, lambda: fit(tmp_path / "a", max_epochs=1))
+    (tmp_path / "b").mkdir()
+    shutil.copy(tmp_path / "a/step=4.ckpt", tmp_path / "b/pretrained.ckpt")
+    assert_one(agreed(1, with_log(lambda: fit(tmp_path / "b")))[1], "from the beginning")
+    assert (tmp_path / "b/pretrained.ckpt").exists()
+
+
+def test_a_callback_may_add_to_a_checkpoint_and_thin_out_the_best_one(tmp_path):
+    def add(_):
+        (tmp_path / "checkpoint-3").mkdir()
+        (tmp_path / "checkpoint-3/samples.txt").touch()
+
+    thin = on("on_save", lambda _: (tmp_path / "checkpoint-3/optimizer.pt").unlink(), 6)
+    killed(
+        1, lambda: train(tmp_path, dies_at=8, callbacks=[on("on_step_end", add, 3), thin], **BEST)
+    )
+    agreed(1, lambda: train(tmp_path, True, **BEST))
+    assert (tmp_path / "checkpoint-3/samples.txt").exists()
+
+
 def test_a_job_does_not_start_over_beside_its_damaged_checkpoint_unless_it_is_told_to(tmp_path):
     killed(1, lambda: train(tmp_path, save_total_limit=1, dies_at=10))
     flip(tmp_path / "checkpoint-9/trainer_state.json")

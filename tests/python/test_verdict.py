@@ -199,6 +199,9 @@ def test_lightning_stops_together_on_one_ranks_sigterm_and_leaves_evidence(tmp_p
             if (trainer.global_step, trainer.global_rank) == (1, 1):
                 terminate()
 
+        def on_train_batch_end(self, trainer, *_):
+            assert trainer.received_sigterm == (trainer.global_step == 3)
+
     def work(checkpoint=None):
         callbacks = [OnExceptionCheckpoint(tmp_path), *[Terminating()] * (not checkpoint)]
         options = {"global_batch_size": 12, "accumulate_grad_batches": 1, "model": Forgetful}

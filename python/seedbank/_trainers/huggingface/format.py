@@ -31,11 +31,18 @@ _STATE_DRAFT = f"{_STATE}.draft"
 """It is there from the start of a save to its end, when it becomes the state."""
 _LOADED = re.compile(r"(?!training_args).*\.(safetensors|bin|pt|pth|distcp|metadata|index\.json)")
 """A resume loads such files. The others, like a model card, are free to change."""
+_OF_TRAINING = re.compile(
+    r"optimizer|scheduler|scaler|rng_state|trainer_state|seedbank\.pt|global_step"
+)
 _MOST_BYTES = 1 << 30
 
 
 class Folders:
     """The `Format` of the stock Trainer."""
+
+    def __init__(self, *, checks_model_only: bool = False) -> None:
+        """Only the model is loaded from a best checkpoint, so the rest of it may have been deleted."""
+        self._checks_model_only = checks_model_only
 
     def is_named(self, name: str) -> bool:
         return bool(re.fullmatch(r"checkpoint-[0-9]+", name))
@@ -58,9 +65,12 @@ class Folders:
             raise
         except CheckpointError:
             damaged = [_OURS]
+        if self._checks_model_only:
+            damaged = [it for it in damaged if not _OF_TRAINING.match(it)]
         if damaged:
             raise CheckpointError(f"{listed(damaged)} in {path} is damaged or missing")
-        state_in(path)
+        if not self._checks_model_only:
+            state_in(path)
 
 
 def read(checkpoint: str | Path) -> Any:
@@ -105,9 +115,10 @@ def damaged_files(checkpoint: str | Path, saved: Saved | None) -> list[str]:
 
 def begin(folder: Path) -> None:
     """Marks a folder as unfinished, since the stock class writes into it under its final name."""
-    if folder.exists():
+    # A callback may have put files of its own there already.
+    if (folder / _STATE).exists():
         files.step_aside(folder)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / _STATE_DRAFT).touch()
 
 

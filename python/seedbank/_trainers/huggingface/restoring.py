@@ -19,6 +19,8 @@ from seedbank._trainers.overriding import wrapped
 from seedbank._trainers.resume import Resume
 from seedbank.errors import CheckpointError, NotFoundError
 
+_MODELS = format.Folders(checks_model_only=True)
+
 
 class Restoring:
     """Makes the `Resume`, if there is a checkpoint. Every rank makes one."""
@@ -73,7 +75,7 @@ class Restoring:
         found = best.relocated(saved, [checkpoint.parent, trainer.args.output_dir])
         problem = None
         if trainer.args.load_best_model_at_end:
-            problem = world.decided(lambda: best.why_unusable(found, format.Folders()))
+            problem = world.decided(lambda: best.why_unusable(found, _MODELS))
         if problem:
             resume.refute(problem)
         trainer.state.best_model_checkpoint = (
@@ -82,7 +84,7 @@ class Restoring:
 
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         found = self._trainer.state.best_model_checkpoint
-        if problem := world.decided(lambda: best.why_unusable(found, format.Folders())):
+        if problem := world.decided(lambda: best.why_unusable(found, _MODELS)):
             raise CheckpointError(problem)
         stock()
 

@@ -60,7 +60,7 @@ class Hooks:
         self._fitting.batches.note_loss(loss)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        self._fitting.batches.before_update(module, optimizer)
+        self._fitting.before_update(module, optimizer)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *batch: Any) -> None:
         if outputs is not None:

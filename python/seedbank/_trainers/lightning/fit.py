@@ -141,6 +141,10 @@ class Fit:
             if self._dry_fit:
                 self._dry_fit.after_step(self.batches.steps_done)
 
+    def before_update(self, module: Any, optimizer: Any) -> None:
+        self._signals.before_update()
+        self.batches.before_update(module, optimizer)
+
     def before_validation(self) -> None:
         self._signals.before_validation()
         if self._dry_fit:

@@ -32,8 +32,13 @@ class Files:
     def __init__(self, pl: Any, trainer: Any, options: Mapping[str, Any]) -> None:
         """`options` are those with which the trainer loads a checkpoint."""
         self._trainer, self._options = trainer, options
-        savers = (it for it in trainer.callbacks if isinstance(it, pl.callbacks.Checkpoint))
+        savers = [it for it in trainer.callbacks if isinstance(it, pl.callbacks.Checkpoint)]
         self._suffixes = ".ckpt", *(getattr(it, "FILE_EXTENSION", ".ckpt") for it in savers)
+        stems = (
+            getattr(it, "CHECKPOINT_NAME_LAST", None) or getattr(it, "filename", None)
+            for it in savers
+        )
+        self._last_stems = "last", "hpc_ckpt_", *filter(None, stems)
 
     def is_named(self, name: str) -> bool:
         return name.endswith(self._suffixes)
@@ -56,7 +61,9 @@ class Files:
         ours = found.get(KEY)
         is_torn = isinstance(ours, Mapping) and ours.get("is_torn")
         has_optimizers = "optimizer_states" in found or "lr_schedulers" in found
-        return Found(step, history_named_in(ours), has_optimizers and not is_torn)
+        # A search must not take one that the user has put there, such as a pretrained model.
+        is_savers = path.name.startswith(self._last_stems) or path.name in _names_in(found)
+        return Found(step, history_named_in(ours), has_optimizers and is_savers and not is_torn)
 
     def check(self, path: Path) -> None:
         """torch's files are zip archives, with a CRC for each tensor unless that is turned off."""
@@ -91,3 +98,12 @@ def digests_of(checkpoint: Mapping[Any, Any]) -> dict[str, str]:
         str(key): it for key, it in checkpoint.items() if not _UNDIGESTED.fullmatch(str(key))
     }
     return dict(zip(entries, map(str, checksums_of(entries.values()))))
+
+
+def _names_in(checkpoint: Mapping[Any, Any]) -> set[str]:
+    """Names the files that a checkpoint's savers knew of, which include the one they were saving."""
+    states = [it for it in (checkpoint.get("callbacks") or {}).values() if isinstance(it, Mapping)]
+    paths = (
+        path for it in states for path in [it.get("best_model_path"), *it.get("best_k_models", ())]
+    )
+    return {Path(it).name for it in paths if isinstance(it, str)}

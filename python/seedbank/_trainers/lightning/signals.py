@@ -50,6 +50,11 @@ class Signals:
             if not job.is_recorded(step):
                 self._stop()
 
+    def before_update(self) -> None:
+        """Lets the user's hooks see the signal in the last step, since they may save on it."""
+        if self._has_saved:
+            self._trainer._signal_connector.received_sigterm = True
+
     def before_validation(self) -> None:
         """Does not wait for the next step, since a validation may take longer than the notice."""
         if self._has_saved:
