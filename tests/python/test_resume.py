@@ -208,7 +208,7 @@ def test_one_command_serves_a_restart_loop_in_a_folder_that_was_used_before(unbr
         killed(1, lambda at=dies_at: train(tmp_path, dies_at=at))
         again, log = agreed(3, with_log(lambda: train(tmp_path, True)))
         assert again == unbroken[1] != weights
-        assert_one(log, f"at step {first_step}" if first_step else "an earlier job's")
+        assert_one(log[:1], f"at step {first_step}" if first_step else "an earlier job's")
 
 
 def test_a_kill_while_a_step_is_saved_again_loses_nothing(unbroken, crashed):

@@ -20,7 +20,10 @@ def set_aside(path: Path, step: int) -> None:
     (place := home / f"{number}-step-{step}").mkdir(parents=True)
     path.rename(place / path.name)
     files.sync(place, home, path.parent)
-    tell(f"{path} is damaged or an earlier job's, so it is moved to {place} and not deleted")
+    tell(
+        f"{path} is damaged or an earlier job's, so it is moved to {place}. Of all that go there, "
+        "the latest and the furthest are kept"
+    )
     # A kill may have left an empty one.
     kept = {it: order for it, order in earlier.items() if any(it.iterdir())} | {
         place: (step, number)

@@ -110,9 +110,10 @@ class Checkpoints:
         return _placed(path).parent in self._marks and not self._is_passed(path)
 
     def has_later(self, step: int) -> bool:
-        """Whether the job had saved after that step."""
-        found = (self._found_at(it) for it in self._all() if self.is_own(it))
-        return any(it and it.step > step for it in found)
+        """Whether the job had saved after the checkpoint that it resumes at `step`."""
+        resumed = step, self._resumed.lstat().st_mtime_ns if self._resumed else 0
+        found = ((self._found_at(it), it) for it in self._all() if self.is_own(it))
+        return any(it and (it.step, path.lstat().st_mtime_ns) > resumed for it, path in found)
 
     def make_way(self, path: str | Path) -> None:
         """Frees a name if what has it is not the job's own."""
