@@ -13,5 +13,5 @@ pub use crate::evidence::{
 pub use crate::model::snapshot::{Difference, differences};
 pub use crate::model::{AuditRecord, ScopePath};
 pub use crate::rng::simd::Level as SimdLevel;
-pub use crate::wire::pb;
 pub use crate::wire::tls::PINNED_NAME;
+pub use crate::wire::{DEFAULT_ADDRESS, pb};

@@ -53,8 +53,8 @@ mod wire;
 
 pub use base::error::{Error, ErrorKind, Result};
 pub use client::{
-    Checkpoint, Checkpointed, Client, ClientBuilder, Generator, Restore, Restored, Resume, Resumed,
-    Run,
+    Checkpoint, Checkpointed, Client, ClientBuilder, Generator, Lease, Restore, Restored, Resume,
+    Resumed, Run,
 };
 pub use model::snapshot::Snapshot;
 pub use model::{

@@ -4,6 +4,7 @@ from seedbank import cuda, sample
 from seedbank._base.order import Order
 from seedbank._client.checkpoint import Restored
 from seedbank._client.generator import Generator, GeneratorInfo
+from seedbank._client.lease import Lease
 from seedbank._local.dataset import Dataset
 from seedbank._local.scope import Scope, derive
 from seedbank._local.tracker import RngStatesTracker
@@ -43,6 +44,7 @@ __all__ = [
     "GeneratorState",
     "InexactError",
     "InvalidArgumentError",
+    "Lease",
     "LimitError",
     "MembersMissingError",
     "NotFoundError",

@@ -82,7 +82,7 @@ mod _native {
         StepRecord, TensorsKind, damage_in, histories_in, leave_note, read_steps, remove_note,
     };
     #[pymodule_export]
-    use super::run::Run;
+    use super::run::{Lease, Run};
     #[pymodule_export]
     use super::sample::{fill, gaussian, launch_increment, randint, random_state};
     #[pymodule_export]

@@ -45,6 +45,9 @@ pub const NAMES_WITH_SESSIONS: usize = 2 * RUNS;
 pub const LANES_PER_SESSION: u32 = 64;
 pub const SESSION_IDLE: Duration = Duration::from_secs(3600);
 
+/// How long a holder may go on without hearing from the server, and a recall waits for its answer.
+pub const LEASE_TERM: Duration = Duration::from_secs(3);
+
 /// As many as NumPy 1 can load.
 pub const DIMENSIONS: usize = 32;
 pub const SAMPLE_VALUES: u64 = 1 << 33;

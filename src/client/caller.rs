@@ -23,7 +23,7 @@ pub struct Caller {
     pub connection: Arc<Connection>,
     pub run: String,
     /// The first one seen, for good.
-    incarnation: OnceLock<u64>,
+    incarnation: Arc<OnceLock<u64>>,
     /// Held by a call that has no incarnation to send. The server cannot check such calls, so
     /// two at once could land on either side of a restore.
     joining: Mutex<()>,
@@ -37,11 +37,22 @@ impl Caller {
         Self {
             connection,
             run: run.to_owned(),
-            incarnation: if incarnation == 0 { OnceLock::new() } else { incarnation.into() },
+            incarnation: Arc::new(if incarnation == 0 {
+                OnceLock::new()
+            } else {
+                incarnation.into()
+            }),
             joining: Mutex::new(()),
             session: Mutex::new(None),
             lanes: Lanes::new(),
         }
+    }
+
+    /// A caller in the same incarnation, with a session of its own.
+    pub fn over(&self, connection: Arc<Connection>) -> Self {
+        let mut other = Self::new(connection, &self.run, 0);
+        other.incarnation = self.incarnation.clone();
+        other
     }
 
     pub fn incarnation(&self) -> Option<u64> {

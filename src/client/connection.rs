@@ -1,5 +1,6 @@
 //! Choosing a server, and trying again when it fails.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -8,11 +9,13 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use itertools::Itertools;
 use tokio::runtime::Handle;
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 use tonic::transport::Endpoint;
 
+use super::background::Background;
 use super::server_channel::{CONNECT_TIMEOUT, ServerChannel};
 use crate::base::error::{Error, ErrorKind, Result, error};
 
@@ -30,8 +33,10 @@ const FOREVER: Duration = Duration::from_hours(24 * 365 * 30);
 pub struct Connection {
     servers: Vec<Arc<ServerChannel>>,
     current: AtomicUsize,
-    timeout: Duration,
+    pub timeout: Duration,
     pub runtime: Handle,
+    /// Started by the first lease.
+    pub background: OnceCell<Arc<Background>>,
 }
 
 impl Connection {
@@ -46,7 +51,15 @@ impl Connection {
             current: 0.into(),
             timeout: timeout.min(FOREVER),
             runtime: Handle::current(),
+            background: OnceCell::new(),
         }
+    }
+
+    /// Another connection to the same servers, on the current runtime, whose calls never give up.
+    pub fn tireless_twin(&self) -> Self {
+        let servers = self.servers.iter().map(|it| (&*it.address, it.endpoint.clone())).collect();
+        let twin = Self::new(servers, FOREVER, &self.servers[0].metadata);
+        Self { current: self.current.load(Relaxed).into(), ..twin }
     }
 
     /// Turns to the first server that answers, or that is serving if it must be, and names it.
@@ -111,14 +124,17 @@ impl Connection {
             }
         };
         timeout_at(deadline, attempts).await.unwrap_or_else(|_| {
-            Err(error!(
-                Unavailable,
-                "no answer from {} within {:?} ({}); the outcome is unknown",
-                self.servers.iter().map(|server| &server.address).join(" or "),
-                self.timeout,
-                last_failure.map_or("no reply".to_owned(), |cause| cause.to_string())
-            ))
+            Err(self.no_answer(last_failure.map_or("no reply".into(), |cause| cause.to_string())))
         })
+    }
+
+    pub fn no_answer(&self, cause: impl Display) -> Error {
+        let (servers, timeout) =
+            (self.servers.iter().map(|it| &it.address).join(" or "), self.timeout);
+        error!(
+            Unavailable,
+            "no answer from {servers} within {timeout:?} ({cause}); the outcome is unknown"
+        )
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Run;
+use super::{Lease, Run};
 use crate::base::error::Result;
 use crate::model::{GeneratorId, GeneratorInfo, GeneratorState, Reservation, Reserve};
 use crate::rng::Mt19937_64;
@@ -23,7 +23,7 @@ macro_rules! call {
 /// A handle on a hosted generator. It holds no state of its own.
 #[derive(Clone, Debug)]
 pub struct Generator {
-    run: Run,
+    pub(super) run: Run,
     id: Arc<GeneratorId>,
 }
 
@@ -51,7 +51,12 @@ impl Generator {
         self.run.merger.reserve(self.id.clone(), request.into()).await
     }
 
-    /// The same in a call of its own, as a client in another language would make it.
+    /// Borrows the state from the server, so that this process can reserve from memory.
+    pub async fn lease(&self) -> Result<Lease> {
+        Lease::acquire(self.clone()).await
+    }
+
+    /// [`reserve`](Self::reserve) in a call of its own, as a client in another language would make it.
     pub(crate) async fn reserve_alone(&self, request: Reserve) -> Result<Reservation> {
         let Reserve { count, alignment, key, existing_only, seed_bits } = request;
         let key = key.unwrap_or_default();

@@ -1,6 +1,7 @@
 //! The async client.
 
 mod auditor;
+mod background;
 mod builder;
 mod caller;
 mod checkpoints;
@@ -8,6 +9,7 @@ mod connection;
 mod devices;
 mod dial;
 mod generator;
+mod lease;
 mod merger;
 mod open_sockets;
 mod run;
@@ -23,6 +25,7 @@ pub use builder::ClientBuilder;
 pub use checkpoints::{Checkpoint, Checkpointed, Resume, Resumed};
 use connection::Connection;
 pub use generator::Generator;
+pub use lease::Lease;
 pub use open_sockets::OpenSockets;
 pub use run::Run;
 use server_channel::ServerChannel;

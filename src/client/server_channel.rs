@@ -25,6 +25,7 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub struct ServerChannel {
     pub address: String,
+    pub endpoint: Endpoint,
     line: Line,
     /// Sent with every call.
     pub metadata: MetadataMap,
@@ -40,7 +41,7 @@ impl ServerChannel {
     ) -> Arc<Self> {
         let endpoint = endpoint.http2_keep_alive_interval(keepalive).keep_alive_timeout(keepalive);
         let line = Line::new(&endpoint, CONNECT_TIMEOUT.min(keepalive));
-        Arc::new(Self { address: address.to_owned(), line, metadata })
+        Arc::new(Self { address: address.to_owned(), endpoint, line, metadata })
     }
 
     /// For one call.

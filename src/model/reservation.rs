@@ -24,11 +24,13 @@ pub struct Reserve {
 impl Reserve {
     /// Asks for `count` offsets: the 32-bit words that each GPU thread will use, not a number
     /// of elements.
+    #[inline]
     pub fn new(count: u64) -> Self {
         Self { count, alignment: 1, key: None, existing_only: false, seed_bits: None }
     }
 
     /// Rounds the start and the length up to a multiple of this. PyTorch needs 4.
+    #[inline]
     pub fn alignment(self, alignment: u32) -> Self {
         Self { alignment: alignment.max(1), ..self }
     }
@@ -70,6 +72,7 @@ impl Reserve {
 }
 
 impl From<u64> for Reserve {
+    #[inline]
     fn from(count: u64) -> Self {
         Self::new(count)
     }
@@ -111,12 +114,19 @@ impl Reservation {
 
     /// The first aligned range at or after `next`, unless it would pass 2^64 - 1. Wrapping
     /// around would give offset 0 a second owner.
+    #[inline]
     pub(crate) fn place(seed: u64, next: u64, count: u64, alignment: u32) -> Option<Self> {
-        let offset = next.checked_next_multiple_of(alignment.into())?;
-        let count = count.checked_next_multiple_of(alignment.into())?;
+        let alignment = u64::from(alignment);
+        // Two divisions would take longer than the rest of a leased reservation.
+        let round_up = |number: u64| match alignment.is_power_of_two() {
+            true => number.checked_add(alignment - 1).map(|it| it & !(alignment - 1)),
+            false => number.checked_next_multiple_of(alignment),
+        };
+        let (offset, count) = (round_up(next)?, round_up(count)?);
         offset.checked_add(count).map(|_| Self { seed, offset, count })
     }
 
+    #[inline]
     pub(crate) fn end(&self) -> u64 {
         self.offset + self.count
     }

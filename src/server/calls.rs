@@ -1,17 +1,20 @@
 //! What every call on a run goes through: the check of its caller and its incarnation, retry
-//! bookkeeping and the log. Services reach runs in no other way.
+//! bookkeeping, the recall of leases and the log. Services reach runs in no other way.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::access::Role;
-use super::committer::{Committer, Lane, Pace, awaited};
+use super::attempt::{Attempt, Job, Outcome};
+use super::committer::{Committer, Lane, Pace};
 use super::hosts::{Hosts, Place};
+use super::metrics::Metrics;
 use super::origin::Origin;
+use super::recalls::Recaller;
 use crate::bank::machine::{Bank, CallId, Page, PageRequest, RunTransaction};
 use crate::bank::store::View;
 use crate::base::error::{Result, error};
@@ -26,21 +29,32 @@ pub type Answer<A> = Result<Response<A>, Status>;
 
 /// The part of a call that is its own. The reply's incarnation is filled in afterwards.
 pub trait Command<Q: Request>:
-    FnOnce(&mut RunTransaction, Q) -> Result<Q::Reply> + Send + 'static
+    FnOnce(&mut RunTransaction, Q) -> Result<Q::Reply> + Clone + Send + 'static
 {
 }
-impl<Q: Request, F: FnOnce(&mut RunTransaction, Q) -> Result<Q::Reply> + Send + 'static> Command<Q>
-    for F
+impl<Q: Request, F: FnOnce(&mut RunTransaction, Q) -> Result<Q::Reply> + Clone + Send + 'static>
+    Command<Q> for F
 {
 }
 
-pub trait Job<T>: FnOnce(&mut RunTransaction) -> Result<T> + Send + 'static {}
-impl<T, F: FnOnce(&mut RunTransaction) -> Result<T> + Send + 'static> Job<T> for F {}
+/// A reply, and whether the command has run. A retry that is answered from its receipt has not.
+pub type Replied<Q> = (<Q as Request>::Reply, bool);
 
 #[derive(Clone)]
-pub struct Calls {
+pub struct Calls(Arc<Shared>);
+
+struct Shared {
     hosts: Arc<dyn Hosts>,
     inspections: Arc<Semaphore>,
+    stopping: CancellationToken,
+    metrics: Arc<Metrics>,
+}
+
+/// What an inspection looks at.
+pub enum Part {
+    Generators,
+    /// Stored snapshots and the audit, which no lease touches.
+    Rest,
 }
 
 /// One caller's way to the runs.
@@ -51,8 +65,9 @@ pub struct Call {
 }
 
 impl Calls {
-    pub fn new(hosts: Arc<dyn Hosts>) -> Self {
-        Self { hosts, inspections: Semaphore::new(INSPECTIONS_AT_ONCE).into() }
+    pub fn new(hosts: Arc<dyn Hosts>, stopping: CancellationToken, metrics: Arc<Metrics>) -> Self {
+        let inspections = Semaphore::new(INSPECTIONS_AT_ONCE).into();
+        Self(Arc::new(Shared { hosts, inspections, stopping, metrics }))
     }
 
     pub fn accept<T>(&self, request: tonic::Request<T>) -> (Call, T) {
@@ -72,7 +87,7 @@ impl Calls {
 
 impl Call {
     pub async fn locate(&self, run: &str) -> Result<Place> {
-        self.calls.hosts.locate_for(&self.origin, run).await
+        self.calls.0.hosts.locate_for(&self.origin, run).await
     }
 
     pub async fn command<Q: Request>(
@@ -81,53 +96,72 @@ impl Call {
         request: Q,
         command: impl Command<Q>,
     ) -> Result<Q::Reply> {
-        let (committer, (deliver, reply)) = (self.committer(request.run()).await?, awaited());
-        self.submit(&committer, pace, request, command, deliver);
-        reply.await
+        self.command_at(&self.committer(request.run()).await?, pace, request, command).await
     }
 
-    /// Queues the call behind all earlier ones at the place that [`locate`](Self::locate) gave.
-    pub fn submit<Q: Request>(
+    pub async fn command_at<Q: Request>(
         &self,
         committer: &Committer,
         pace: Pace,
         request: Q,
         command: impl Command<Q>,
-        deliver: impl FnOnce(Result<Q::Reply>) + Send + 'static,
-    ) {
+    ) -> Result<Q::Reply> {
+        let log = request.subject().map(|subject| self.notable(Q::METHOD, request.run(), subject));
+        let outcome = self.attempt(pace, request, command).make_at(committer).await;
+        let (reply, has_run) = self.see_through(committer, outcome).await?;
+        log.into_iter().filter(|_| has_run).for_each(|log| log());
+        Ok(reply)
+    }
+
+    /// Wraps a command in the checks and the bookkeeping that its request asks for.
+    pub fn attempt<Q: Request, C: Command<Q>>(
+        &self,
+        pace: Pace,
+        request: Q,
+        command: C,
+    ) -> Attempt<impl Job<Replied<Q>> + use<Q, C>> {
         let call_id = request.call_id().map(|id| CallId {
             session: id.session,
             lane: id.lane,
             sequence: id.sequence,
             fingerprint: xxh3_64_with_seed(&request.encode_to_vec(), xxh3_64(Q::METHOD.as_bytes())),
         });
-        let role = self.origin.principal.role;
-        let mut notable =
-            request.subject().map(|subject| self.notable(Q::METHOD, request.run(), subject));
-        let lane = Lane::of(request.run());
-        let job = move |bank: &mut Bank| {
-            let (incarnation, mut done) = (request.incarnation(), None);
-            let outcome = bank.run(request.run()).and_then(|mut run| {
-                // A retry that is answered from its receipt does not get here, and is not logged.
-                let command = |run: &mut RunTransaction| {
-                    let mut reply = command(run, request)?;
-                    reply.set_incarnation(run.incarnation()?);
-                    done = notable.take();
-                    Ok(reply)
-                };
-                as_role(&mut run, role, |run| match call_id {
-                    Some(id) => run.command_once(id, incarnation, command),
-                    None => run.command(incarnation, command),
-                })
-            });
-            (outcome, done)
+        let run = request.run().to_owned();
+        let job = move |run: &mut RunTransaction| {
+            let (incarnation, mut has_run) = (request.incarnation(), false);
+            let command = |run: &mut RunTransaction| {
+                let mut reply = command(run, request)?;
+                reply.set_incarnation(run.incarnation()?);
+                has_run = true;
+                Ok(reply)
+            };
+            let reply = match call_id {
+                Some(id) => run.command_once(id, incarnation, command),
+                None => run.command(incarnation, command),
+            };
+            Ok((reply?, has_run))
         };
-        committer.submit(lane, pace, job, |durable| {
-            deliver(durable.and_then(|((outcome, done), _)| {
-                done.into_iter().for_each(|log| log());
-                outcome
-            }));
-        });
+        Attempt { run, role: self.origin.principal.role, pace, job }
+    }
+
+    /// Recalls leases and tries again, for as long as the job is blocked.
+    pub async fn see_through<T: Send + 'static>(
+        &self,
+        committer: &Committer,
+        mut outcome: Outcome<T, impl Job<T>>,
+    ) -> Result<T> {
+        let mut recaller = None;
+        loop {
+            let (leases, again) = match outcome {
+                Outcome::Done(outcome) => return outcome,
+                Outcome::Blocked(leases, again) => (leases, again),
+            };
+            let recaller =
+                recaller.get_or_insert_with(|| Box::new(self.recaller(committer, &again.run)));
+            // Boxed, or every call's future would carry room for this rare one.
+            Box::pin(recaller.recall(leases)).await?;
+            outcome = again.make_at(committer).await;
+        }
     }
 
     /// For a step of a call that has no receipt of its own.
@@ -137,19 +171,27 @@ impl Call {
         run: &str,
         job: impl Job<T>,
     ) -> Result<T> {
-        let (committer, name, role) =
-            (self.committer(run).await?, run.to_owned(), self.origin.principal.role);
-        committer
-            .run(Lane::of(run), pace, move |bank| as_role(&mut bank.run(&name)?, role, job))
-            .await
+        let committer = self.committer(run).await?;
+        let attempt = Attempt { run: run.to_owned(), role: self.origin.principal.role, pace, job };
+        self.see_through(&committer, attempt.make_at(&committer).await).await
     }
 
-    /// Runs `job` on the run as it is now, while other calls go on. What it writes is discarded.
-    pub async fn inspect<T: Send + 'static>(&self, run: &str, job: impl Job<T>) -> Result<T> {
-        let Calls { hosts, inspections } = &self.calls;
+    /// Runs `job` on the run as it is now, while other calls go on. What it writes is discarded. A
+    /// job that looks at generators must say so, and then finds none of them lent.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        run: &str,
+        looks_at: Part,
+        job: impl Job<T>,
+    ) -> Result<T> {
+        let Shared { hosts, inspections, .. } = &*self.calls.0;
         let name = hosts.admit(&self.origin, run)?.to_owned();
         let turn = inspections.clone().acquire_owned().await;
-        let outcome = read(hosts.view(&name).await?, move |bank| {
+        let view = match looks_at {
+            Part::Generators => self.view_without_leases(&name).await?,
+            Part::Rest => hosts.view(&name).await?,
+        };
+        let outcome = read(view, move |bank| {
             let _turn = turn;
             job(&mut bank.run(&name)?)
         });
@@ -162,9 +204,29 @@ impl Call {
         }
     }
 
+    /// Holders wait only until the view is taken, and not while it is read.
+    async fn view_without_leases(&self, run: &str) -> Result<View> {
+        let committer = self.committer(run).await?;
+        let mut recaller = self.recaller(&committer, run);
+        loop {
+            let view = committer.view(Lane::of(run)).await?;
+            let leases = Bank::new(&*view, SystemTime::now(), &mut || 0).run(run)?.leases()?;
+            if leases.is_empty() {
+                return Ok(view);
+            }
+            drop(view);
+            recaller.recall(leases).await?;
+        }
+    }
+
+    fn recaller(&self, committer: &Committer, run: &str) -> Recaller {
+        let Shared { stopping, metrics, .. } = &*self.calls.0;
+        Recaller::new(committer.clone(), run.to_owned(), stopping.clone(), metrics.clone())
+    }
+
     /// Lists only the caller's own runs.
     pub async fn list_runs(&self, request: PageRequest) -> Result<Page<RunInfo>> {
-        let catalog = self.calls.hosts.catalog().await?;
+        let catalog = self.calls.0.hosts.catalog().await?;
         let principal = self.origin.principal.clone();
         read(catalog, move |bank| bank.list_runs(&request, |run| principal.may_reach(run)))
             .await??
@@ -188,20 +250,12 @@ impl Call {
         }
     }
 
-    async fn committer(&self, run: &str) -> Result<Committer> {
+    pub async fn committer(&self, run: &str) -> Result<Committer> {
         match self.locate(run).await? {
             Place::Here(committer) => Ok(committer),
             Place::At(_) => Err(error!(Unavailable, "the run has moved to another server")),
         }
     }
-}
-
-fn as_role<T>(
-    run: &mut RunTransaction,
-    role: Role,
-    step: impl FnOnce(&mut RunTransaction) -> Result<T>,
-) -> Result<T> {
-    if role == Role::Reader { run.read_only(step) } else { step(run) }
 }
 
 /// Gives the job's outcome, unless a record was unreadable.

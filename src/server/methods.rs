@@ -55,6 +55,14 @@ const SERVICES: &[(&str, &[Method])] = &[
         ],
     ),
     (
+        "seedbank.v1.LeaseService",
+        &[
+            on_run(Worker, "AcquireLease"),
+            on_run(Worker, "RenewLease"),
+            on_run(Worker, "ReleaseLease"),
+        ],
+    ),
+    (
         "seedbank.v1.DeviceService",
         &[
             on_run(Worker, "DeclareDevices"),

@@ -61,6 +61,8 @@ pub struct Metrics {
     requests: Family<ByOutcome, Counter>,
     request_seconds: Family<ByMethod, Histogram>,
     pub reservations: Counter,
+    pub recalls: Counter,
+    pub expired_leases: Counter,
     pub batch_size: Histogram,
     pub sync_seconds: Histogram,
     pub commit_failures: Counter,
@@ -101,7 +103,13 @@ impl Metrics {
                 "Time to answer",
                 request_seconds,
             ),
-            reservations: new(all, "seedbank_reservations", "Ranges handed out"),
+            reservations: new(
+                all,
+                "seedbank_reservations",
+                "Ranges handed out, but not from leases",
+            ),
+            recalls: new(all, "seedbank_recalled_leases", "Leases that another call has needed"),
+            expired_leases: new(all, "seedbank_expired_leases", "Recalls that got no answer"),
             batch_size: add(all, "seedbank_commit_batch_size", "Calls in one commit", batch_size),
             sync_seconds: add(
                 all,

@@ -3,6 +3,7 @@
 //! replies.
 
 mod access;
+mod attempt;
 mod calls;
 #[cfg(feature = "etcd")]
 mod cluster;
@@ -21,6 +22,7 @@ mod origin;
 mod peer;
 mod presence;
 mod quota;
+mod recalls;
 mod services;
 mod settings;
 
@@ -93,7 +95,8 @@ pub async fn serve(
         tracing::error!(%cause, "health says NOT_SERVING until that address can be reached");
         health.report(false).await;
     }
-    let (calls, quota) = (Calls::new(hosts.clone()), settings.snapshot_quota.map(|it| it.as_u64()));
+    let calls = Calls::new(hosts.clone(), stopping.clone(), metrics.clone());
+    let quota = settings.snapshot_quota.map(|it| it.as_u64());
     let routes = services::all(calls, quota, metrics.clone(), stopping.clone(), &health);
     let cluster = is_cluster.then(|| hosts.clone());
     let stack = Stack { routes: routes.into(), metrics: metrics.clone(), credentials, cluster };

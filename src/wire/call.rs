@@ -119,6 +119,13 @@ calls! {
 }
 
 calls! {
+    LeaseService:
+    AcquireLeaseRequest -> AcquireLeaseResponse with call_id;
+    RenewLeaseRequest -> RenewLeaseResponse;
+    ReleaseLeaseRequest -> ReleaseLeaseResponse;
+}
+
+calls! {
     DeviceService:
     DeclareDevicesRequest -> DeclareDevicesResponse with call_id;
     GetRngStateAllRequest -> GetRngStateAllResponse;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::error::Error as StdError;
 
+use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
@@ -11,6 +12,8 @@ use crate::base::error::{Error, ErrorKind};
 
 /// The domain of our `google.rpc.ErrorInfo`.
 const DOMAIN: &str = "seedbank";
+/// Repeats the reason as plain text, for clients that lack Google's protos.
+const REASON_TRAILER: &str = "seedbank-reason";
 
 fn code(kind: ErrorKind) -> Code {
     match kind {
@@ -33,8 +36,11 @@ fn code(kind: ErrorKind) -> Code {
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let details = ErrorDetails::with_error_info(error.kind().reason(), DOMAIN, HashMap::new());
-        Self::with_error_details(code(error.kind()), error.to_string(), details)
+        let reason = error.kind().reason();
+        let details = ErrorDetails::with_error_info(reason, DOMAIN, HashMap::new());
+        let mut status = Self::with_error_details(code(error.kind()), error.to_string(), details);
+        status.metadata_mut().insert(REASON_TRAILER, MetadataValue::from_static(reason));
+        status
     }
 }
 

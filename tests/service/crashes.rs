@@ -81,6 +81,38 @@ async fn retrying_clients_see_no_gap_and_no_overlap_across_crashes() {
     assert_eq!(generator.get_state().await.unwrap().cpu_engine(), engine);
 }
 
+/// Each holder has a state to itself, which a reader keeps asking for.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn holders_of_leases_skip_nothing_across_crashes() {
+    let (mut server, load) = (Server::start(), Arc::new(Load::default()));
+    let mut holders = Vec::new();
+    for index in 0..3 {
+        let generator =
+            server.run("").await.default_generator(device(&format!("cuda:{index}"), ""));
+        let (lease, load) = (generator.lease().await.unwrap(), load.clone());
+        holders.push(tokio::spawn(async move {
+            let mut next = 0;
+            while !load.done.load(SeqCst) {
+                assert_eq!(lease.reserve(1001).await.unwrap().offset, next);
+                next += 1001;
+                load.calls.fetch_add(1, SeqCst);
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            lease.release().await.unwrap();
+            assert_eq!(generator.info().await.unwrap().offset, next);
+        }));
+    }
+    let (run, reading) = (server.run("").await, load.clone());
+    holders.push(tokio::spawn(async move {
+        while !reading.done.load(SeqCst) {
+            assert!(run.list_generators().await.unwrap().iter().all(|it| it.offset % 1001 == 0));
+            tokio::time::sleep(Duration::from_millis(60)).await;
+        }
+    }));
+    load.disturb(&mut server, rounds("SEEDBANK_CRASH_ROUNDS", 20) / 2, 400);
+    futures_util::future::try_join_all(holders).await.unwrap();
+}
+
 #[test]
 fn worker_processes_see_no_gap_and_no_overlap_across_crashes() {
     let (mut server, load) = (Server::start(), Load::default());

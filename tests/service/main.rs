@@ -17,6 +17,7 @@ mod etcd;
 mod generators;
 mod grpc;
 mod harness;
+mod leases;
 mod lifecycle;
 mod limits;
 mod monitoring;

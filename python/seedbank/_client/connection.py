@@ -14,8 +14,8 @@ from seedbank._client.credentials import Credentials
 from seedbank._local.scope import Ends
 from seedbank.errors import CheckpointError, SeedbankError, UnavailableError
 
-_PARTING_SECONDS = 5.0
-"""How long audit records may hold up an exit or a restore."""
+PARTING_SECONDS = 5.0
+"""How long audit records or a lease may hold up an exit, and the records a restore."""
 _BRIEF_SECONDS = 1.0
 
 
@@ -86,10 +86,10 @@ class Connection:
                 f"the server at {self.endpoint} did not take the audit records in {self._timeout} s"
             )
 
-    def flush_what_can_be(self, timeout: float = _PARTING_SECONDS) -> None:
+    def flush_what_can_be(self, timeout: float = PARTING_SECONDS) -> None:
         # The call that follows reports a server that is gone, or that has moved on, itself.
         with contextlib.suppress(SeedbankError):
-            self.server.flush(min(timeout, _PARTING_SECONDS))
+            self.server.flush(min(timeout, PARTING_SECONDS))
 
     def flush_briefly(self) -> None:
         self.flush_what_can_be(_BRIEF_SECONDS)
@@ -130,7 +130,7 @@ class NoConnection(Connection):
 
 def _part(server: _native.Run, endpoint: str, quietly: bool = False) -> None:
     try:
-        if not server.flush(_PARTING_SECONDS):
+        if not server.flush(PARTING_SECONDS):
             raise UnavailableError(f"the server at {endpoint} did not answer")
         server.close()
     except SeedbankError as cause:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from seedbank import _native
 from seedbank._base import checked
 from seedbank._client.connection import Connection
+from seedbank._client.lease import Lease
 from seedbank._reservation import Reservation
 from seedbank._state import GeneratorState
 
@@ -68,6 +69,10 @@ class Generator:
         """
         request = _request(count, alignment, key, existing_only, seed_bits)
         return Reservation(*self._server.reserve(self._id, request))
+
+    def lease(self) -> Lease:
+        """Borrows the state from the server, so that this process can reserve from memory."""
+        return Lease(self._connection, self._id)
 
     def reserve_keys(
         self, counts: Mapping[str, int], *, alignment: int = 1, seed_bits: int | None = None

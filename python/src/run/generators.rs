@@ -141,7 +141,7 @@ impl Run {
 }
 
 impl Run {
-    fn generator(&self, py: Python<'_>, id: Id) -> Result<Generator> {
+    pub(super) fn generator(&self, py: Python<'_>, id: Id) -> Result<Generator> {
         Ok(self.run(py)?.generator(id.parse()?))
     }
 }

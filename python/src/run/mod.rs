@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod generators;
+mod leases;
 mod patience;
 mod records;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+pub use leases::Lease;
 use pyo3::prelude::*;
 use seedbank::internal::Auditor;
 use seedbank::{Client, ClientBuilder};

@@ -16,6 +16,7 @@ use crate::model::snapshot::contents::Contents;
 use crate::model::{Attachment, SharedState};
 
 /// What one member brings to a checkpoint.
+#[derive(Clone)]
 pub struct Contribution {
     pub attachment: Attachment,
     pub distinct: Vec<String>,
@@ -24,6 +25,7 @@ pub struct Contribution {
 }
 
 /// What one member brings to a resume.
+#[derive(Clone)]
 pub struct Claim {
     pub checkpoint: CheckpointName,
     /// Member 0's, if it names a checksum.
@@ -33,7 +35,7 @@ pub struct Claim {
     pub keep_shared: bool,
 }
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum CheckpointName {
     Label(String),
     Sha256(String),

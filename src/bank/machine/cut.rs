@@ -1,7 +1,9 @@
 //! Between a run's records and a snapshot's contents.
 
 use super::RunTransaction;
-use super::records::{Counter, Generator, Key, Node, RetiredPrefix, SeedOverride, Seeding};
+use super::records::{
+    Counter, ExpiredLeases, Generator, Key, Node, RetiredPrefix, SeedOverride, Seeding,
+};
 use super::row_key::{Rest, RowKey};
 use crate::base::error::Result;
 use crate::model::Attachment;
@@ -12,6 +14,7 @@ impl RunTransaction<'_, '_> {
     /// Copies out the run. The root seed is drawn first if need be, so that a device first used
     /// after the cut has the same seed in every restored copy.
     pub(super) fn contents(&mut self, attachments: Vec<Attachment>) -> Result<Contents> {
+        self.need_generators(|_| true)?;
         let root_seed = Decimal(self.root_seed()?);
         let seed_override = |SeedOverride { node, device_type, seed, distinct }| {
             contents::SeedOverride { node, device_type, seed: Decimal(seed), distinct }
@@ -61,6 +64,8 @@ impl RunTransaction<'_, '_> {
     }
 
     pub(super) fn clear_contents(&mut self) -> Result<()> {
+        self.need_generators(|_| true)?;
+        self.txn.delete_under::<ExpiredLeases>(&self.row)?;
         self.txn.delete::<Seeding>(&self.row);
         self.txn.delete_under::<Node>(&self.row)?;
         self.delete_generators_under(&self.row.clone())
@@ -100,7 +105,7 @@ impl RunTransaction<'_, '_> {
             seed: state.seed.0,
             offset: state.offset.0,
             key_count: state.keys.len() as u64,
-            retired_lengths: Vec::new(),
+            ..Counter::default()
         };
         for (name, &contents::Key { seed, offset, count, alignment }) in &state.keys {
             let record = Key { seed: seed.0, offset: offset.0, count: count.0, alignment };

@@ -7,7 +7,9 @@ use super::records::{Generator, Node};
 use super::row_key::Rest;
 use crate::base::error::{Result, bail, ensure, error};
 use crate::model::names::check_node;
-use crate::model::{Device, DeviceSet, DeviceState, check_device_counts, device_type};
+use crate::model::{
+    Device, DeviceSet, DeviceState, GeneratorKind, check_device_counts, device_type,
+};
 
 impl RunTransaction<'_, '_> {
     pub fn declare_devices(&mut self, label: &str, counts: &BTreeMap<String, u32>) -> Result<()> {
@@ -19,6 +21,11 @@ impl RunTransaction<'_, '_> {
             let repeated = declared.insert(device_type.clone(), count).is_some();
             ensure!(!repeated, InvalidArgument, "the device type {device_type:?} is given twice");
         }
+        let is_declared_away = |device: &Device| {
+            let count = declared.get(device.device_type()).filter(|_| device.node() == label);
+            count.is_some_and(|&count| device.index() >= count.into())
+        };
+        self.need_generators(|it| matches!(it, GeneratorKind::Device(it) if is_declared_away(it)))?;
         let mut node = self.node(label)?;
         node.device_counts.extend(declared);
         check_device_counts(&node.device_counts)?;

@@ -47,6 +47,7 @@ impl RunTransaction<'_, '_> {
         let row = self.row.generator(&id.kind);
         let exists = self.txn.get::<Generator>(&row)?.is_some();
         ensure!(exists, NotFound, "run {:?} has no {id}", self.name);
+        self.need_generators(|kind| *kind == id.kind)?;
         self.delete_generators_under(&row)?;
         self.update_header(|header| header.generator_count -= 1)
     }
@@ -57,6 +58,7 @@ impl RunTransaction<'_, '_> {
         id: &GeneratorId,
         state: Option<GeneratorState>,
     ) -> Result<u32> {
+        self.need_generators(|kind| *kind == id.kind)?;
         let state = state.map_or_else(|| self.get_state(id), Ok)?;
         let (row, generator) = self.generator(id)?;
         let index = generator.state_count;
@@ -74,16 +76,21 @@ impl RunTransaction<'_, '_> {
     pub fn set_state_index(&mut self, id: &GeneratorId, index: u32) -> Result<()> {
         let (row, generator) = self.generator(id)?;
         check_state_index(&id.kind, &generator, index)?;
+        self.need_generators(|kind| *kind == id.kind)?;
         self.txn.put(&row, &Generator { state_index: index, ..generator });
         Ok(())
     }
 
     /// The counter of the state that `id` picks.
     pub(super) fn counter(&mut self, id: &GeneratorId) -> Result<(RowKey, Counter)> {
-        let (row, generator) = self.generator(id)?;
-        let row = row.number(id.state_index.unwrap_or(generator.state_index));
-        let counter = self.txn.expect(&row)?;
+        let row = self.state_row(id)?;
+        let counter = self.needed_counter(&row)?;
         Ok((row, counter))
+    }
+
+    pub(super) fn state_row(&mut self, id: &GeneratorId) -> Result<RowKey> {
+        let (row, generator) = self.generator(id)?;
+        Ok(row.number(id.state_index.unwrap_or(generator.state_index)))
     }
 
     pub(super) fn delete_generators_under(&mut self, row: &RowKey) -> Result<()> {
@@ -137,7 +144,7 @@ impl RunTransaction<'_, '_> {
     ) -> Result<GeneratorInfo> {
         let Generator { state_index, state_count, .. } = *generator;
         let Counter { seed, offset, key_count, .. } =
-            self.txn.expect(&row.number(id.state_index.unwrap_or(state_index)))?;
+            self.needed_counter(&row.number(id.state_index.unwrap_or(state_index)))?;
         Ok(GeneratorInfo { id, seed, offset, state_index, state_count, key_count })
     }
 

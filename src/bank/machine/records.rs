@@ -35,7 +35,10 @@ tables! {
     b'l' => Label,
     b'm' => MemberReply,
     b'n' => Node,
+    b'o' => Lease,
     b'p' => RetiredPrefix,
+    b'q' => LeaseCount,
+    b'r' => ExpiredLeases,
     b's' => Counter,
     b't' => StepPiece,
     b'u' => TensorNames,
@@ -124,6 +127,41 @@ pub struct Counter {
     /// length, however many prefixes there are.
     #[prost(uint32, repeated, tag = "4")]
     pub retired_lengths: Vec<u32>,
+    /// The id of its lease, or 0. While it has one, `offset` is the mark.
+    #[prost(fixed64, tag = "5")]
+    pub lease: u64,
+    /// When its last lease began, unless the holder gave that up unasked.
+    #[prost(uint64, tag = "6")]
+    pub lent_at_ms: u64,
+    /// How many leases in a row a rival has cut short.
+    #[prost(uint32, tag = "7")]
+    pub contests: u32,
+}
+
+/// The lease's id.
+#[derive(Message)]
+pub struct Lease {
+    /// The state's row key, after the run's name.
+    #[prost(bytes = "bytes", tag = "1")]
+    pub state: Bytes,
+    /// The state's offset when it was lent.
+    #[prost(uint64, tag = "2")]
+    pub start: u64,
+}
+
+/// Nothing more.
+#[derive(Message)]
+pub struct LeaseCount {
+    #[prost(uint64, tag = "1")]
+    pub open: u64,
+}
+
+/// Nothing more. It lets a holder that was only paused learn that it has left a gap.
+#[derive(Message)]
+pub struct ExpiredLeases {
+    /// The oldest is first.
+    #[prost(fixed64, repeated, tag = "1")]
+    pub ids: Vec<u64>,
 }
 
 /// As its state. Absent while the engine is as the state's seed makes it.
@@ -155,7 +193,7 @@ pub struct Key {
 pub struct RetiredPrefix {}
 
 /// The snapshot's label.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Label {
     #[prost(uint64, tag = "1")]
     pub created_at_ms: u64,

@@ -88,7 +88,7 @@ impl RunTransaction<'_, '_> {
     fn reseed(&mut self, device: &Device, seed: u64) -> Result<()> {
         let row = self.row.generator(&GeneratorKind::Device(device.clone()));
         let row = row.number(self.txn.expect::<Generator>(&row)?.state_index);
-        let counter = self.txn.expect(&row)?;
+        let counter = self.needed_counter(&row)?;
         self.replace_state(&row, &counter, &GeneratorState::new(seed, 0))
     }
 }

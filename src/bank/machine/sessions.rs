@@ -17,7 +17,7 @@ use crate::base::limits::{LANES_PER_SESSION, NAMES_WITH_SESSIONS, SESSION_IDLE, 
 /// How far a session's stored time of last use may lag, to spare most calls a write.
 const LAST_USE_LAG_MS: u64 = 60_000;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CallId {
     pub session: u64,
     pub lane: u32,

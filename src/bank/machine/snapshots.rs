@@ -21,6 +21,7 @@ const CHUNK_BYTES: usize = 255 << 10;
 
 /// A cut in the form that it is stored in. Making that takes far longer than storing it, and can
 /// be done on a view of the records while the run goes on.
+#[derive(Clone)]
 pub struct PreparedCut {
     record: Label,
     root_seed: u64,

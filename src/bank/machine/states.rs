@@ -48,7 +48,9 @@ impl RunTransaction<'_, '_> {
         id: &GeneratorId,
         draws: impl FnOnce(&mut Mt19937_64) -> T,
     ) -> Result<T> {
-        let (row, counter) = self.counter(id)?;
+        // The engine is no part of a lease, and the seed stays as it is during one.
+        let row = self.state_row(id)?;
+        let counter: Counter = self.txn.expect(&row)?;
         let mut engine =
             self.moved_engine(&row)?.unwrap_or_else(|| Mt19937_64::from_seed_seq(counter.seed));
         let before = engine.clone();

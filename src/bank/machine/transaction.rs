@@ -1,13 +1,13 @@
 //! Typed reads and writes that are not yet durable, and can be taken back.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use itertools::Itertools;
 
 use super::overlay::{Changes, Overlay, Records};
-use super::records::{Generator, Header, Node, Record, Session, SessionCount};
+use super::records::{Generator, Header, LeaseCount, Node, Record, Session, SessionCount};
 use super::row_key::{Rest, RowKey, first_key_past};
 use crate::base::error::{Error, Result, ensure, error};
 
@@ -24,6 +24,8 @@ pub struct Transaction<'s> {
     /// The first failed read or broken invariant. It is kept here so that no caller can mistake it for a refusal
     /// and carry on.
     fault: OnceCell<Error>,
+    /// Those of the lent states that the present command has looked at.
+    pub needed_leases: RefCell<BTreeSet<u64>>,
     /// The bytes of new records that one command may add.
     pub room: u64,
     /// By all commands, taken back or not.
@@ -35,8 +37,17 @@ pub struct Savepoint(usize);
 
 impl<'s> Transaction<'s> {
     pub fn new(stored: &'s dyn Records) -> Self {
-        let (changes, undo, last_found, fault) = Default::default();
-        Self { stored, changes, undo, last_found, fault, room: u64::MAX, written_bytes: 0 }
+        let (changes, undo, last_found, fault, needed_leases) = Default::default();
+        Self {
+            stored,
+            changes,
+            undo,
+            last_found,
+            fault,
+            needed_leases,
+            room: u64::MAX,
+            written_bytes: 0,
+        }
     }
 
     /// Goes on from changes that have not been stored yet, and that cannot be taken back.
@@ -46,7 +57,9 @@ impl<'s> Transaction<'s> {
 
     pub fn get<R: Record>(&self, row: &RowKey) -> Result<Option<R>> {
         let found = match R::TABLE {
-            Header::TABLE | Generator::TABLE | Node::TABLE => self.find_again::<R>(row),
+            Header::TABLE | Generator::TABLE | LeaseCount::TABLE | Node::TABLE => {
+                self.find_again::<R>(row)
+            }
             _ => self.overlay().get(&row.in_table::<R>()),
         };
         self.note_fault(found.and_then(|value| value.map(decode).transpose()))
@@ -152,6 +165,7 @@ impl<'s> Transaction<'s> {
     }
 
     pub fn into_changes(self) -> Result<Changes> {
+        self.assert(self.needed_leases.borrow().is_empty(), "no command acts on a lent state")?;
         self.fault.into_inner().map_or(Ok(self.changes), Err)
     }
 

@@ -25,6 +25,7 @@ impl Bank<'_> {
 
 impl RunTransaction<'_, '_> {
     fn verify(&mut self) -> Result<Verified> {
+        self.leases()?.into_iter().try_for_each(|lease| self.expire(lease).map(drop))?;
         let (info, cut) = (self.info()?, self.cut(None, Vec::new())?);
         cut.validate()?;
         let labels = self.txn.scan::<Label>(&self.row)?;

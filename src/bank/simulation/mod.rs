@@ -4,9 +4,10 @@
 //! `SEEDBANK_SIMULATION_SEEDS=FIRST..END cargo test --lib simulation` runs other seeds.
 
 mod audit;
+mod leases;
 mod requests;
 
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::SystemTime;
 
 use audit::{Auditor, Op, Outcome};
@@ -216,24 +217,29 @@ impl World {
     }
 }
 
-#[test]
-fn every_reply_agrees_with_the_model() {
+/// Gives `simulate` each seed, with the tally so far. Returns the tally, and the number of seeds.
+fn over_the_seeds<T: Copy + Default>(simulate: impl Fn(u64, &Disk, T) -> T) -> (T, u64) {
     let seeds = std::env::var("SEEDBANK_SIMULATION_SEEDS").unwrap_or("0..12".into());
     let (first, end) = seeds.split_once("..").expect("seeds are given as FIRST..END");
-    let (blank, mut tally) = (Disk::new(), Tally::default());
+    let (blank, mut tally) = (Disk::new(), T::default());
     let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
     for seed in seeds.clone() {
-        let simulate = || {
-            let mut world = World { tally, ..World::new(seed, &blank) };
-            (0..STEPS).for_each(|_| world.step());
-            world.restart();
-            world.tally
-        };
         let again = format!("SEEDBANK_SIMULATION_SEEDS={seed}..{}", seed + 1);
-        tally = catch_unwind(simulate).unwrap_or_else(|_| panic!("to see it again, set {again}"));
+        tally = catch_unwind(AssertUnwindSafe(|| simulate(seed, &blank, tally)))
+            .unwrap_or_else(|_| panic!("to see it again, set {again}"));
     }
+    (tally, seeds.count() as u64)
+}
+
+#[test]
+fn every_reply_agrees_with_the_model() {
+    let (tally, least) = over_the_seeds(|seed, blank, tally| {
+        let mut world = World { tally, ..World::new(seed, blank) };
+        (0..STEPS).for_each(|_| world.step());
+        world.restart();
+        world.tally
+    });
     let Tally { restarts, stagings_cut_short, restores, resumes, stale, repeats } = tally;
-    let least = seeds.count() as u64;
     assert!(
         [restarts, stagings_cut_short, restores, resumes, stale, repeats]
             .iter()

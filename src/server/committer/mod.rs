@@ -19,6 +19,7 @@ use tokio::time::sleep;
 use worker::Worker;
 
 use super::metrics::Metrics;
+use super::recalls::Recalls;
 use crate::bank::machine::Bank;
 use crate::bank::store::staging::Step;
 use crate::bank::store::{Store, View};
@@ -81,6 +82,7 @@ struct Shared {
     places: Arc<Semaphore>,
     depth: Gauge,
     ending: Ending,
+    recalls: Recalls,
 }
 
 /// Set before any reply is dropped, so that its caller can learn why.
@@ -92,7 +94,8 @@ impl Committer {
         let (worker, queue) = Worker::new(store, metrics);
         tokio::spawn(worker.run(ending.clone()));
         let places = Semaphore::new(QUEUED_COMMANDS).into();
-        let committer = Self(Arc::new(Shared { queue, places, depth, ending }));
+        let recalls = Recalls::default();
+        let committer = Self(Arc::new(Shared { queue, places, depth, ending, recalls }));
         tokio::spawn(committer.clone().expire_sessions());
         committer
     }
@@ -107,7 +110,7 @@ impl Committer {
         job: impl FnOnce(&mut Bank) -> A + Send + 'static,
         finish: impl FnOnce(Durable<A>) + Send + 'static,
     ) {
-        let Shared { queue, places, depth, ending } = &*self.0;
+        let Shared { queue, places, depth, ending, .. } = &*self.0;
         let Some(_place) = Place::take(places, depth) else {
             return finish(Err(error!(
                 Overloaded,
@@ -143,6 +146,10 @@ impl Committer {
         let (deliver, reply) = awaited();
         self.submit(lane, Pace::Quick, |_| (), |durable| deliver(durable.map(|((), view)| view())));
         reply.await
+    }
+
+    pub fn recalls(&self) -> &Recalls {
+        &self.0.recalls
     }
 
     /// Lets the store [look after its disk](Store::tidy).

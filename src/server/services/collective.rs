@@ -24,7 +24,7 @@ const LOOK_AGAIN: Duration = Duration::from_secs(1);
 const LOOKS_AT_A_TIME: u32 = 1000;
 
 pub trait Collective: Clone + Send + Sync + 'static {
-    type Input: Send + 'static;
+    type Input: Clone + Send + 'static;
     type Reply: Reply;
 
     const METHOD: &str;

@@ -2,8 +2,10 @@
 //! the replies. Each is woken only for its own work, once for a message.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
+use futures_util::future::{BoxFuture, Either, FutureExt};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
@@ -12,9 +14,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status, Streaming};
 
 use super::{Service, reservations};
+use crate::bank::machine::Bank;
 use crate::base::error::{ErrorKind, Result};
+use crate::server::attempt::Outcome;
 use crate::server::calls::Call;
-use crate::server::committer::stopping;
+use crate::server::committer::{Committer, stopping};
 use crate::server::hosts::Place;
 use crate::server::methods::Method;
 use crate::server::metrics::Metrics;
@@ -28,13 +32,24 @@ const STREAM_BYTES: usize = 256 << 10;
 
 pub type Replies = BoxStream<'static, Result<ReserveStreamResponse, Status>>;
 
+/// A message's reply, or what gets that reply once the earlier ones have been sent.
+type Reply =
+    Either<Result<ReserveStreamResponse>, BoxFuture<'static, Result<ReserveStreamResponse>>>;
+
 /// Each names where the next will come, which keeps them in order whichever is ready first.
 struct Answer {
-    outcome: Result<ReserveStreamResponse>,
+    reply: Reply,
     next: oneshot::Receiver<Answer>,
     started: Instant,
     is_relayed: bool,
     _room: OwnedSemaphorePermit,
+}
+
+/// Queues a stream's messages. When one has to wait for a lease, those behind it are put off too, so
+/// that they take effect in order.
+struct Queue {
+    call: Call,
+    put_off: AtomicUsize,
 }
 
 struct Conversation {
@@ -56,10 +71,14 @@ pub fn start(service: &Service, call: Call, messages: Streaming<ReserveStreamReq
 
 impl Conversation {
     async fn reply(self) -> Result<Option<(ReserveStreamResponse, Self)>, Status> {
-        let Ok(Answer { outcome, next, started, is_relayed, .. }) = self.next.await else {
+        let Ok(Answer { reply, next, started, is_relayed, .. }) = self.next.await else {
             // An OK status would tell the caller that every message it sent has been answered.
             let Ok(Some(Ok(ending))) = self.ending.await else { return Err(stopping().into()) };
             return ending.map(|()| None);
+        };
+        let outcome = match reply {
+            Either::Left(outcome) => outcome,
+            Either::Right(put_off) => put_off.await,
         };
         let reply = match outcome {
             Ok(reply) => reply,
@@ -84,6 +103,7 @@ async fn read(
     mut turn: oneshot::Sender<Answer>,
 ) -> Result<(), Status> {
     let (room, mut relay) = (Arc::new(Semaphore::new(STREAM_BYTES)), Relay::default());
+    let queue = Arc::new(Queue { call: call.clone(), put_off: 0.into() });
     while let Some(request) = messages.message().await? {
         let started = Instant::now();
         let bytes = request.encoded_len().clamp(STREAM_BYTES / STREAM_DEPTH, STREAM_BYTES) as u32;
@@ -93,18 +113,47 @@ async fn read(
         let (later, next) = oneshot::channel();
         let this = std::mem::replace(&mut turn, later);
         let deliver =
-            move |outcome| _ = this.send(Answer { outcome, next, started, is_relayed, _room });
+            move |reply| _ = this.send(Answer { reply, next, started, is_relayed, _room });
         match place {
-            Ok(Place::Here(committer)) => {
-                let pace = reservations::pace(&request.requests);
-                call.submit(&committer, pace, request, reservations::message, deliver);
-            }
+            Ok(Place::Here(committer)) => queue.submit(committer, request, deliver),
             // Boxed, or every stream would carry room for it.
             Ok(Place::At(owner)) => {
-                deliver(Box::pin(relay.exchange(owner, &call.origin, request)).await);
+                deliver(Either::Left(Box::pin(relay.exchange(owner, &call.origin, request)).await));
             }
-            Err(refusal) => deliver(Err(refusal)),
+            Err(refusal) => deliver(Either::Left(Err(refusal))),
         }
     }
     Ok(())
+}
+
+impl Queue {
+    fn submit(
+        self: &Arc<Self>,
+        committer: Committer,
+        request: ReserveStreamRequest,
+        deliver: impl FnOnce(Reply) + Send + 'static,
+    ) {
+        let pace = reservations::pace(&request.requests);
+        let attempt = self.call.attempt(pace, request, reservations::message);
+        let (lane, queue, at) = (attempt.lane(), self.clone(), committer.clone());
+        let job = move |bank: &mut Bank| {
+            let outcome = match queue.put_off.load(SeqCst) {
+                0 => attempt.make(bank),
+                _ => Outcome::Blocked(Vec::new(), attempt),
+            };
+            if let Outcome::Done(outcome) = outcome {
+                return Either::Left(outcome.map(|(reply, _)| reply));
+            }
+            queue.put_off.fetch_add(1, SeqCst);
+            let later = async move {
+                let outcome = queue.call.see_through(&at, outcome).await;
+                queue.put_off.fetch_sub(1, SeqCst);
+                outcome.map(|(reply, _)| reply)
+            };
+            Either::Right(later.boxed())
+        };
+        committer.submit(lane, pace, job, |durable| {
+            deliver(durable.map_or_else(|cause| Either::Left(Err(cause)), |(reply, _)| reply));
+        });
+    }
 }

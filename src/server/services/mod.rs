@@ -9,6 +9,7 @@ mod device;
 mod download;
 mod gatherings;
 mod generator;
+mod lease;
 mod reservations;
 mod run;
 mod sample;
@@ -30,9 +31,9 @@ use crate::wire::pb::{
     self, audit_service_server::AuditServiceServer,
     checkpoint_service_server::CheckpointServiceServer,
     derivation_service_server::DerivationServiceServer, device_service_server::DeviceServiceServer,
-    generator_service_server::GeneratorServiceServer, run_service_server::RunServiceServer,
-    sample_service_server::SampleServiceServer, session_service_server::SessionServiceServer,
-    snapshot_service_server::SnapshotServiceServer,
+    generator_service_server::GeneratorServiceServer, lease_service_server::LeaseServiceServer,
+    run_service_server::RunServiceServer, sample_service_server::SampleServiceServer,
+    session_service_server::SessionServiceServer, snapshot_service_server::SnapshotServiceServer,
 };
 
 /// Implements every service.
@@ -59,6 +60,7 @@ pub fn all(
     let most = LARGE_MESSAGE_BYTES;
     public(health)
         .with(GeneratorServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .with(LeaseServiceServer::new(service.clone()))
         .with(DeviceServiceServer::new(service.clone()).max_decoding_message_size(most))
         .with(SnapshotServiceServer::new(service.clone()).max_decoding_message_size(most))
         .with(CheckpointServiceServer::new(service.clone()))

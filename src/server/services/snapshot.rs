@@ -11,7 +11,7 @@ use crate::bank::machine::{Page, PageRequest, RunTransaction};
 use crate::base::blocking;
 use crate::base::error::{Result, ensure};
 use crate::model::snapshot::Snapshot;
-use crate::server::calls::{Answer, Call};
+use crate::server::calls::{Answer, Call, Part};
 use crate::server::committer::Pace;
 use crate::wire::pb::snapshot_service_server::SnapshotService;
 use crate::wire::pb::*;
@@ -26,8 +26,8 @@ impl SnapshotService for Service {
         let (call, request) = self.calls.accept(request);
         let label = request.label.clone();
         // If this fails, the command will too, unless it is a retry whose outcome is remembered.
-        let prepared =
-            call.inspect(&request.run, move |run| run.prepare_snapshot(&label)).await.ok();
+        let prepare = move |run: &mut RunTransaction| run.prepare_snapshot(&label);
+        let prepared = call.inspect(&request.run, Part::Generators, prepare).await.ok();
         let quota = self.snapshot_quota;
         let command = move |run: &mut RunTransaction, request: CreateSnapshotRequest| {
             let info = run.create_snapshot(&request.label, prepared)?;
@@ -69,10 +69,11 @@ impl SnapshotService for Service {
         let source = if request.source_run.is_empty() { &request.run } else { &request.source_run };
         let label = request.label.clone();
         // A refusal waits for the command, since a retry is owed the first attempt's outcome.
-        let snapshot = match call.inspect(source, move |run| run.load_snapshot(&label)).await {
-            Err(cause) if cause.kind().is_passing() => return Err(cause.into()),
-            outcome => outcome,
-        };
+        let snapshot =
+            match call.inspect(source, Part::Rest, move |run| run.load_snapshot(&label)).await {
+                Err(cause) if cause.kind().is_passing() => return Err(cause.into()),
+                outcome => outcome,
+            };
         let command = |run: &mut RunTransaction, request: RestoreSnapshotRequest| {
             let undo_label = run.restore(snapshot?, &request.rename_nodes)?.unwrap_or_default();
             Ok(RestoreSnapshotResponse { undo_label, ..Default::default() })
@@ -125,6 +126,7 @@ async fn export(call: &Call, request: ExportSnapshotRequest) -> Result<(Vec<u8>,
         };
         call.on_run(Pace::Quick, &run, settle).await?;
     }
+    let looks_at = if label.is_empty() { Part::Generators } else { Part::Rest };
     let find = move |run: &mut RunTransaction| {
         let snapshot = match label.as_str() {
             "" => {
@@ -137,5 +139,5 @@ async fn export(call: &Call, request: ExportSnapshotRequest) -> Result<(Vec<u8>,
         };
         Ok((snapshot.to_file()?, run.incarnation()?))
     };
-    call.inspect(&run, move |run| run.command(incarnation, find)).await
+    call.inspect(&run, looks_at, move |run| run.command(incarnation, find)).await
 }

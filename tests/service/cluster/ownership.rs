@@ -45,6 +45,24 @@ async fn a_client_moves_on_and_the_next_owner_continues_at_the_exact_offset() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_holder_comes_back_to_the_next_owner_with_its_position() {
+    let etcd = Etcd::start();
+    let mut servers = [(); 3].map(|()| server_on(&etcd.url()));
+    sort_by_ownership(&mut servers, &etcd, "job", "");
+    let endpoints = servers.each_ref().map(|server| server.address.as_str()).join(",");
+    let [holder, other] = [&endpoints, &servers[2].address]
+        .map(|it| impatient(it, "job", PATIENCE).generator(GeneratorId::named("g").unwrap()));
+    let (lease, mut next) = (holder.lease().await.unwrap(), 0);
+    for (owner, signal) in [Signal::KILL, Signal::TERM].into_iter().enumerate() {
+        assert_eq!(lease.reserve(5).await.unwrap().offset, next);
+        servers[owner].stop(signal);
+        assert_eq!(other.reserve(5).await.unwrap().offset, next + 5);
+        next += 10;
+    }
+    assert_eq!((lease.reserve(5).await.unwrap().offset, lease.skipped()), (next, 0));
+}
+
 /// The heartbeat would soon tell a paused owner what has happened. Taking only the owner's key away
 /// leaves nothing but the check in each transaction to stop it.
 #[tokio::test(flavor = "multi_thread")]
