@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import io
 import json
 import os
 import socket
@@ -14,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-BINARY = ROOT / "target/release/seedbank"
+BINARY = Path(os.environ.get("SEEDBANK_BINARY", ROOT / "target/release/seedbank"))
 
 
 @contextlib.contextmanager
@@ -90,6 +92,29 @@ def seedbank(folder: Path, *flags: object) -> Iterator[Seedbank]:
     command = (BINARY, "serve", "--listen", f"127.0.0.1:{port}", *flags)
     with running(port, folder / "seedbank.log", *command) as process:
         yield Seedbank(f"127.0.0.1:{port}", process)
+
+
+class Redis:
+    def __init__(self, port: int, process: subprocess.Popen[bytes]) -> None:
+        self.port = port
+        self.process = process
+
+    def call(self, *arguments: object) -> str:
+        return output("redis-cli", "-p", self.port, *arguments).strip()
+
+    def bench(self, *arguments: object) -> dict[str, str]:
+        table = output("redis-benchmark", "-p", self.port, "--csv", *arguments)
+        (row,) = csv.DictReader(io.StringIO(table))
+        return row
+
+
+@contextlib.contextmanager
+def redis(folder: Path) -> Iterator[Redis]:
+    """It syncs before it replies, as seedbank does."""
+    port, durable = free_port(), ("--appendonly", "yes", "--appendfsync", "always", "--save", "")
+    command = ("redis-server", "--bind", "127.0.0.1", "--port", port, *durable, "--dir", folder)
+    with running(port, folder / "redis.log", *command) as process:
+        yield Redis(port, process)
 
 
 @contextlib.contextmanager

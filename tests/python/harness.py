@@ -16,11 +16,22 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.get("SEEDBANK_BINARY", str(Path(sys.executable).with_name("seedbank")))
 PATIENCE = 180
+
+
+def need(*programs, root=False):
+    """Skips a test that this machine cannot run, or with SEEDBANK_ALL_TESTS=1, fails it."""
+    missing = [it for it in programs if not shutil.which(it)] + ["root"] * (
+        root and os.geteuid() > 0
+    )
+    if missing:
+        give_up = pytest.fail if os.environ.get("SEEDBANK_ALL_TESTS") else pytest.skip
+        give_up(f"it needs {' and '.join(missing)}")
 
 
 class Cli:

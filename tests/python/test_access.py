@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 
 import pytest
-from harness import Server, in_child
+from harness import Server, in_child, need
 
 import seedbank
 
@@ -88,6 +88,7 @@ def test_a_token_goes_to_another_host_without_tls_only_when_that_is_allowed(secu
 @pytest.fixture
 def grpcurl():
     """Calls a method as a user, which takes root. Others may not be able to reach the original."""
+    need("grpcurl", root=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         program = shutil.copy(shutil.which("grpcurl"), folder)

@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, draws, eventually
+from harness import PATIENCE, draws, eventually, need
 from ranks import agreed, assert_one, on_ranks
 
 import seedbank
@@ -82,7 +82,8 @@ def test_the_server_comes_back_when_it_is_killed_and_dies_when_the_job_is(tmp_pa
 
 @pytest.fixture
 def two_hosts():
-    """Two network namespaces on one link. Making them takes root and iproute2."""
+    """Two network namespaces on one link."""
+    need("ip", root=True)
     names = [f"seedbank-{uuid.uuid4().hex[:8]}" for _ in range(2)]
 
     def ip(line):

@@ -18,7 +18,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from harness import eventually, in_child
+from harness import eventually, in_child, need
 from lightning.pytorch.callbacks import ModelCheckpoint
 from mixing_job import Images, loader
 from mixing_job import make as make_lightning
@@ -330,6 +330,7 @@ def test_a_lightning_restart_on_a_full_disk_keeps_the_job_with_its_records(tmp_p
     def work(**more):
         return fit(disk / "job", logger=True, **more)
 
+    need("mount", root=True)
     (disk := tmp_path / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", disk], check=True)
     try:

@@ -5,13 +5,14 @@ import os
 import subprocess
 
 import pytest
-from harness import Server, eventually
+from harness import Server, eventually, need
 
 MIB = 1 << 20
 
 
 @pytest.fixture
 def disk(tmp_path):
+    need("mount", root=True)
     data = tmp_path / "data"
     data.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100m", "tmpfs", data], check=True)

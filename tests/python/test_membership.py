@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import need
 
 import seedbank
 
@@ -61,6 +62,7 @@ def test_one_of_several_that_cannot_be_told_apart_is_refused(run, monkeypatch, v
 
 
 def test_under_mpich(run):
+    need("mpiexec.hydra")
     program = (
         "import os, seedbank; r = seedbank.join('job'); os.write(1, f'{r} {r.node}\\n'.encode())"
     )

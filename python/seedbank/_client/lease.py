@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing.util
 import threading
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from seedbank import _native
@@ -34,21 +33,18 @@ class Lease:
     def __reduce__(self) -> tuple[Any, ...]:
         return Lease, (self._connection, self._id, False)
 
-    def __enter__(self) -> Lease:
+    def __enter__(self) -> Lease:  # noqa: PYI034, since Python 3.10 has no Self
         return self
 
-    def __exit__(
-        self, kind: type | None, cause: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.release()
 
     def reserve(self, count: int, *, alignment: int = 1) -> Reservation:
         """Takes the next `count` offsets. torch needs an `alignment` of 4."""
         loan = self._loan
-        if loan and not self._connection.loss:
-            if reservation := loan.lease.try_reserve(count, alignment):
-                return reservation
-        return self._reserve_slowly(count, alignment)
+        if loan is None or self._connection.loss:
+            return self._reserve_slowly(count, alignment)
+        return loan.lease.try_reserve(count, alignment) or self._reserve_slowly(count, alignment)
 
     def release(self) -> None:
         """Gives the state back, and waits until the server has stored its offset."""
