@@ -38,8 +38,10 @@ pub fn check_text(what: &str, text: &str, limit: usize) -> Result<()> {
         "the {what} is too long: {} bytes, and the limit is {limit}",
         text.len()
     );
+    // With no early exit, this looks at many bytes at once.
+    let is_printable_ascii = text.bytes().fold(true, |all, it| all & matches!(it, b' '..=b'~'));
     ensure!(
-        !text.contains(char::is_control),
+        is_printable_ascii || !text.contains(char::is_control),
         InvalidArgument,
         "the {what} {text:?} contains a control character"
     );

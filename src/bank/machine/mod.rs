@@ -33,7 +33,7 @@ pub use catalog::catalog_entry;
 pub use catalog::is_in_catalog;
 pub use checkpoints::{CheckpointName, Claim, Contribution};
 pub use leases::{Expired, Offer};
-pub use overlay::{Changes, Overlay, Records, Scan};
+pub use overlay::{Changes, Overlay, Records, Scan, lay_over};
 pub use page::{Page, PageRequest};
 pub use records::{AuditStep, AuditStream};
 use records::{Header, Label, MemberReply, Seeding, SnapshotChunk};

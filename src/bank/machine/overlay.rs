@@ -58,16 +58,21 @@ impl<'a> Overlay<'a> {
     }
 
     pub fn scan(self, start: &[u8], end: &[u8]) -> Scan<'a> {
-        let changed = self.changes.range::<[u8], _>((Bound::Included(start), Bound::Excluded(end)));
-        let merged = self.base.scan(start, end).merge_join_by(changed, |stored, (key, _)| {
-            // A read error goes first, so that no change can hide it.
-            stored.as_ref().map_or(Ordering::Less, |(stored_key, _)| stored_key.cmp(key))
-        });
-        Box::new(merged.filter_map(|entry| match entry {
-            EitherOrBoth::Left(stored) => Some(stored),
-            EitherOrBoth::Right((key, value)) | EitherOrBoth::Both(_, (key, value)) => {
-                value.clone().map(|value| Ok((key.clone(), value)))
-            }
-        }))
+        lay_over(self.changes, self.base.scan(start, end), start, end)
     }
+}
+
+/// Applies `changes` to a scan from `start` to `end`.
+pub fn lay_over<'a>(changes: &'a Changes, scan: Scan<'a>, start: &[u8], end: &[u8]) -> Scan<'a> {
+    let changed = changes.range::<[u8], _>((Bound::Included(start), Bound::Excluded(end)));
+    let merged = scan.merge_join_by(changed, |stored, (key, _)| {
+        // A read error goes first, so that no change can hide it.
+        stored.as_ref().map_or(Ordering::Less, |(stored_key, _)| stored_key.cmp(key))
+    });
+    Box::new(merged.filter_map(|entry| match entry {
+        EitherOrBoth::Left(stored) => Some(stored),
+        EitherOrBoth::Right((key, value)) | EitherOrBoth::Both(_, (key, value)) => {
+            value.clone().map(|value| Ok((key.clone(), value)))
+        }
+    }))
 }

@@ -23,8 +23,9 @@ impl Dispenser<'_, '_, '_> {
         let Self { run, id, row, counter } = self;
         let Reserve { count, alignment, .. } = *request;
 
-        if let Some(key) = &request.key {
-            if let Some(known) = run.txn.get(&row.tail(key))? {
+        let keyed = request.key.as_ref().map(|key| (key, row.tail(key)));
+        if let Some((key, key_row)) = &keyed {
+            if let Some(known) = run.txn.get(key_row)? {
                 let range = recall(key, &known, request)?;
                 run.txn
                     .assert(range.end() <= counter.offset, "a key's range has been handed out")?;
@@ -53,9 +54,9 @@ impl Dispenser<'_, '_, '_> {
         let padding = range.offset.checked_sub(counter.offset);
         let follows_on = padding.is_some_and(|it| it < alignment.into());
         run.txn.assert(follows_on, "no offset is repeated or skipped")?;
-        if let Some(key) = &request.key {
+        if let Some((_, key_row)) = &keyed {
             let record = Key { seed: range.seed, offset: range.offset, count, alignment };
-            run.txn.put(&row.tail(key), &record);
+            run.txn.put(key_row, &record);
             counter.key_count += 1;
         }
         counter.offset = range.end();

@@ -25,7 +25,8 @@ pub struct RowKey {
 }
 
 /// A reservation makes two dozen of these, nearly always short enough for the stack.
-pub type Buffer = SmallVec<[u8; 96]>;
+pub type Buffer = SmallVec<[u8; INLINE_BYTES]>;
+const INLINE_BYTES: usize = 96;
 
 impl RowKey {
     pub fn run(name: &str) -> Self {
@@ -123,9 +124,16 @@ pub fn table_and_run(key: &[u8]) -> &[u8] {
 }
 
 fn concat<const N: usize>(parts: [&[u8]; N]) -> Buffer {
-    let mut joined = Buffer::new();
-    parts.into_iter().for_each(|part| joined.extend_from_slice(part));
-    joined
+    // SmallVec's own `extend_from_slice` makes two calls to copy each part.
+    let (mut joined, mut length) = ([0; INLINE_BYTES], 0);
+    for part in parts {
+        let Some(room) = joined.get_mut(length..length + part.len()) else {
+            return parts.concat().into();
+        };
+        room.copy_from_slice(part);
+        length += part.len();
+    }
+    Buffer::from_buf_and_len(joined, length)
 }
 
 /// What a scan found of a row key beyond its prefix. Each method takes one part off the front.

@@ -101,10 +101,13 @@ impl Auditor {
             self.possible
         );
         if is_acknowledged {
-            self.possible = after;
-        } else {
-            after.retain(|history| !self.possible.contains(history));
-            self.possible.extend(after);
+            self.possible.clear();
+        }
+        // Histories come together again, and copies would double with each failed commit.
+        for history in after {
+            if !self.possible.contains(&history) {
+                self.possible.push(history);
+            }
         }
         repeats
     }

@@ -152,8 +152,12 @@ impl World {
             (request, outcome)
         };
         let answered: Vec<_> = group.into_iter().map(answer).collect();
-        let is_acknowledged =
-            bank.into_changes().and_then(|changes| self.store_in_any_way(changes)).is_ok();
+        let Ok(changes) = bank.into_changes() else {
+            // Reads fail once the flusher has, and then nothing is stored or answered.
+            assert!(self.disk.has_failed());
+            return self.restart();
+        };
+        let is_acknowledged = self.store_in_any_way(changes).is_ok();
         let calls = answered
             .iter()
             .map(|(it, outcome)| ((it.client, it.id.sequence), it.incarnation, &it.op, outcome));

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::iter;
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use redb::{
-    CompactionError, CompactionMode, ReadOnlyTable, ReadableDatabase, ReadableTable,
-    TableDefinition, WriteTransaction,
+    CompactionError, CompactionMode, CursorError, ReadOnlyTable, ReadableDatabase, ReadableTable,
+    Table, TableDefinition, WriteTransaction,
 };
 
 use super::checked_file::CheckedFile;
@@ -79,6 +80,12 @@ impl Database {
     /// Durably applies `changes`, which bring the database up to commit `sequence`.
     pub fn advance(&mut self, sequence: u64, changes: &Changes) -> Result<()> {
         self.meta.sequence = sequence;
+        self.write_ahead(sequence, changes)
+    }
+
+    /// The same, for commits that the journal keeps until the next flush.
+    pub fn write_ahead(&mut self, sequence: u64, changes: &Changes) -> Result<()> {
+        self.meta.written_through = sequence;
         let freed = commit(&self.redb, self.meta, changes);
         self.freed_bytes += freed.map_err(|cause| classify("write", &self.path, cause))?;
         Ok(())
@@ -117,18 +124,37 @@ fn commit(database: &redb::Database, meta: Meta, changes: &Changes) -> Result<us
     let mut transaction = database.begin_write()?;
     // With one phase, redb takes damage to the last commit for a torn write and drops it.
     transaction.set_two_phase_commit(true);
-    let (mut records, mut freed) = (transaction.open_table(RECORDS)?, 0);
-    for (key, change) in changes {
-        match change {
-            Some(value) => drop(records.insert(&**key, &**value)?),
-            None => freed += records.remove(&**key)?.map_or(0, |old| key.len() + old.value().len()),
-        }
-    }
+    let mut records = transaction.open_table(RECORDS)?;
+    let freed = apply(&mut records, changes)?;
     let first = records.range(MARKS..)?.next().transpose()?;
     let has_mark = first.is_some_and(|(key, _)| key.value().starts_with(MARKS));
     drop(records);
     write_meta(&transaction, meta, if has_mark { STAGED_FORMAT_VERSION } else { FORMAT_VERSION })?;
     transaction.commit()?;
+    Ok(freed)
+}
+
+fn apply(records: &mut Table<&[u8], &[u8]>, changes: &Changes) -> Result<usize, redb::Error> {
+    let (mut changes, mut freed) = (changes.iter().peekable(), 0);
+    while let Some((key, change)) = changes.next() {
+        let Some(value) = change else {
+            freed += records.remove(&**key)?.map_or(0, |old| key.len() + old.value().len());
+            continue;
+        };
+        if records.insert(&**key, &**value)?.is_some() {
+            continue;
+        }
+        // New records tend to be neighbours, and a cursor adds those in a third of the time.
+        let mut gap = records.lower_bound_mut(Bound::Excluded(&**key))?;
+        while let Some((key, Some(value))) = changes.peek() {
+            match gap.insert_before(&***key, &**value) {
+                Ok(()) => changes.next(),
+                Err(CursorError::UnorderedKey) => break,
+                Err(cause) => return Err(cause.into()),
+            };
+        }
+        gap.close()?;
+    }
     Ok(freed)
 }
 
@@ -138,6 +164,7 @@ fn write_meta(transaction: &WriteTransaction, meta: Meta, version: u64) -> Resul
     table.insert("store_id", meta.store_id)?;
     table.insert("journal_sectors", meta.journal_sectors)?;
     table.insert("sequence", meta.sequence)?;
+    table.insert("written_through", meta.written_through)?;
     Ok(())
 }
 
@@ -161,6 +188,9 @@ fn read_meta(database: &redb::Database, path: &Path) -> Result<Meta> {
         store_id: field("store_id")?,
         journal_sectors: field("journal_sectors")?,
         sequence: field("sequence")?,
+        written_through: read("written_through")
+            .map_err(|cause| classify("read", path, cause))?
+            .unwrap_or(0),
     })
 }
 
@@ -168,6 +198,8 @@ fn read_meta(database: &redb::Database, path: &Path) -> Result<Meta> {
 fn classify(action: &str, path: &Path, cause: impl Into<redb::Error>) -> Error {
     match cause.into() {
         redb::Error::Io(cause) if cause.raw_os_error().is_some() => failed(action, path, cause),
+        // The flusher's write has failed, and redb now refuses everything.
+        redb::Error::PreviousIo => failed(action, path, "an earlier write to it has failed"),
         cause => damaged(path, cause),
     }
 }

@@ -111,7 +111,7 @@ impl Directory {
             return Err(damaged(&self.database(), "it is missing"));
         }
         let store_id = getrandom::u64().map_err(|cause| failed("pick an id for", &draft, cause))?;
-        let meta = Meta { store_id, journal_sectors, sequence: 0 };
+        let meta = Meta { store_id, journal_sectors, sequence: 0, written_through: 0 };
         Database::create(&draft, meta)?;
         self.sync()?;
         Journal::create(&self.journal(), meta)?;

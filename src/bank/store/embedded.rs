@@ -10,17 +10,20 @@ use bytes::Bytes;
 
 use super::database::Database;
 use super::directory::{self, Directory, Files};
+use super::flusher::Flusher;
 use super::journal::Journal;
 use super::reserve::Reserve;
 use super::{Store, View, staging};
-use crate::bank::machine::{Changes, Overlay, Records, Scan};
+use crate::bank::machine::{Changes, Overlay, Records, Scan, lay_over};
 use crate::base::blocking;
 use crate::base::error::Result;
 
 /// 4 MiB.
 const JOURNAL_SECTORS: u64 = 8192;
-/// Bounds the time that a flush holds up replies.
+/// Bounds the time that a flush holds up replies, should the flusher fall behind.
 const RECENT_RECORDS: usize = 1 << 15;
+/// The flusher has no use of the disk's reserve, so it rests while there is less room than this.
+const ROOM_TO_WRITE_AHEAD: u64 = 32 << 20;
 const CACHE_BYTES: usize = 64 << 20;
 /// Less than this is not worth giving back, unless the disk is full.
 const SHRINK_AFTER_BYTES: usize = 8 << 20;
@@ -29,11 +32,13 @@ const SHRINK_WHEN_FULL_AFTER_BYTES: usize = 256 << 10;
 const SHRINK_UP_TO_WEIGHT: usize = 32 << 20;
 
 pub struct EmbeddedStore {
-    /// Declared before the database, which must be dropped last to close cleanly.
+    /// Declared before the flusher, whose database must be dropped last to close cleanly.
     contents: Contents,
-    database: Database,
+    flusher: Flusher,
     journal: Journal,
     last_sequence: u64,
+    /// This many recent records go to the flusher. With 4,096, a flush takes a few milliseconds.
+    batch_length: usize,
     reserve: Reserve,
     /// Declared last, so that the lock outlasts the files.
     _directory: Option<Directory>,
@@ -42,6 +47,8 @@ pub struct EmbeddedStore {
 #[derive(Clone)]
 struct Contents {
     reader: Arc<dyn Records + Send + Sync>,
+    /// What the flusher is writing, which is older than `recent`.
+    writing: Arc<Changes>,
     /// What the journal holds and the database lacks. A commit copies it if a view has it too.
     recent: Arc<Changes>,
 }
@@ -82,9 +89,14 @@ impl EmbeddedStore {
         let database = Database::open(files.database, cache_bytes)?;
         let (journal, commits) = Journal::open(files.journal, database.meta())?;
         let mut store = Self {
-            contents: Contents { reader: Arc::new(database.reader()?), recent: Arc::default() },
+            contents: Contents {
+                reader: Arc::new(database.reader()?),
+                writing: Arc::default(),
+                recent: Arc::default(),
+            },
             last_sequence: database.meta().sequence + commits.len() as u64,
-            database,
+            batch_length: database.meta().journal_sectors as usize / 2,
+            flusher: Flusher::new(database),
             journal,
             reserve: Reserve::default(),
             _directory: None,
@@ -116,6 +128,26 @@ impl EmbeddedStore {
         }
         self.last_sequence += 1;
         Arc::make_mut(&mut self.contents.recent).extend(changes);
+        if self.flusher.is_busy() { Ok(()) } else { self.write_ahead() }
+    }
+
+    fn write_ahead(&mut self) -> Result<()> {
+        self.finish_writing()?;
+        let Contents { writing, recent, .. } = &mut self.contents;
+        if recent.len() >= self.batch_length
+            && self.reserve.room() >= ROOM_TO_WRITE_AHEAD
+            && self.flusher.start(self.last_sequence, recent.clone())
+        {
+            *writing = mem::take(recent);
+        }
+        Ok(())
+    }
+
+    fn finish_writing(&mut self) -> Result<()> {
+        if let Some(reader) = self.flusher.finish()? {
+            (self.contents.reader, self.contents.writing) = (Arc::new(reader), Arc::default());
+            self.reserve.refill();
+        }
         Ok(())
     }
 
@@ -124,28 +156,34 @@ impl EmbeddedStore {
     }
 
     fn flush_with(&mut self, mut changes: Changes) -> Result<()> {
+        self.finish_writing()?;
         let mut all = Arc::unwrap_or_clone(mem::take(&mut self.contents.recent));
         all.append(&mut changes);
         self.last_sequence += 1;
-        self.reserve.lend(|| self.database.advance(self.last_sequence, &all))?;
-        self.contents.reader = Arc::new(self.database.reader()?);
+        self.reserve.lend(|| self.flusher.database().advance(self.last_sequence, &all))?;
+        self.contents.reader = Arc::new(self.flusher.database().reader()?);
         self.start_lap()
     }
 
     fn give_back_space(&mut self) -> Result<()> {
+        if self.flusher.is_busy() {
+            return Ok(());
+        }
+        self.finish_writing()?;
         let is_full = self.room() == 0;
         if is_full && self.contents.recent.values().any(Option::is_none) {
             self.empty_journal()?;
         }
         let worthwhile = if is_full { SHRINK_WHEN_FULL_AFTER_BYTES } else { SHRINK_AFTER_BYTES };
-        if self.database.freed_bytes < worthwhile || staging::is_under_way(&self.contents) {
+        let freed_bytes = self.flusher.database().freed_bytes;
+        if freed_bytes < worthwhile || staging::is_under_way(&self.contents) {
             return Ok(());
         }
         blocking::in_place(|| {
             if is_full || self.is_light()? {
                 return self.shrink();
             }
-            self.database.freed_bytes = 0;
+            self.flusher.database().freed_bytes = 0;
             Ok(())
         })
     }
@@ -162,10 +200,11 @@ impl EmbeddedStore {
     }
 
     pub(super) fn shrink(&mut self) -> Result<()> {
+        self.finish_writing()?;
         // The store's own reader would prevent it too.
         self.contents.reader = Arc::new(BTreeMap::new());
-        self.reserve.lend(|| self.database.shrink())?;
-        self.contents.reader = Arc::new(self.database.reader()?);
+        self.reserve.lend(|| self.flusher.database().shrink())?;
+        self.contents.reader = Arc::new(self.flusher.database().reader()?);
         Ok(())
     }
 
@@ -177,11 +216,15 @@ impl EmbeddedStore {
 
 impl Records for Contents {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        Overlay { changes: &self.recent, base: &*self.reader }.get(key)
+        match self.recent.get(key).or_else(|| self.writing.get(key)) {
+            Some(changed) => Ok(changed.clone()),
+            None => self.reader.get(key),
+        }
     }
 
     fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        Overlay { changes: &self.recent, base: &*self.reader }.scan(start, end)
+        let older = Overlay { changes: &self.writing, base: &*self.reader }.scan(start, end);
+        lay_over(&self.recent, older, start, end)
     }
 }
 

@@ -72,7 +72,7 @@ impl Journal {
         let mut contents = vec![0; length as usize];
         file.medium.read(0, &mut contents).map_err(|cause| failed("read", path, cause))?;
         let sectors = verify(&contents, meta).map_err(|how| damaged(path, how))?;
-        let commits = replay(&sectors, meta.sequence).map_err(|how| {
+        let commits = replay(&sectors, meta).map_err(|how| {
             damaged(
                 parent_directory(path),
                 format!("journal and state.redb do not belong together: {how}"),
@@ -84,14 +84,13 @@ impl Journal {
 
     /// Makes a commit durable, unless there is no room for it.
     pub fn append(&mut self, sequence: u64, changes: &Changes) -> Result<bool> {
-        let payload = Payload::new(changes);
-        let payload_bytes = payload.encoded_len();
+        let payload_bytes = Payload::length(changes);
         let end = self.next_sector + sectors_for(payload_bytes) as u64;
         if end > self.sector_count {
             return Ok(false);
         }
 
-        let payload = payload.encode_to_vec();
+        let payload = Payload::encoded(changes, payload_bytes);
         let mut pieces = payload.chunks(PIECE_BYTES);
         let mut encoded = Vec::with_capacity(sectors_for(payload_bytes) * SECTOR_BYTES);
         for index in self.next_sector..end {
@@ -151,7 +150,8 @@ fn verify(contents: &[u8], meta: Meta) -> Result<Vec<Sector<'_>>, String> {
     (0..).zip(contents.chunks(SECTOR_BYTES)).map(decode).collect()
 }
 
-fn replay(sectors: &[Sector<'_>], flushed: u64) -> Result<Vec<Changes>, String> {
+fn replay(sectors: &[Sector<'_>], meta: Meta) -> Result<Vec<Changes>, String> {
+    let Meta { sequence: flushed, written_through, .. } = meta;
     let (mut commits, mut rest, mut next) = (Vec::new(), sectors, flushed + 1);
     while let Some(first) = rest.first()
         && let Some((own, later)) = rest.split_at_checked(sectors_for(first.payload_bytes))
@@ -174,6 +174,9 @@ fn replay(sectors: &[Sector<'_>], flushed: u64) -> Result<Vec<Changes>, String> 
     // A flush takes the number after the journal's last commit.
     if newest + 1 < flushed {
         return Err(format!("the journal ends at commit {newest}, before flush {flushed}"));
+    }
+    if next <= written_through {
+        return Err(format!("the database has commit {written_through}, and the journal does not"));
     }
     Ok(commits)
 }

@@ -5,6 +5,8 @@ pub struct Meta {
     /// Ties the journal to its database.
     pub store_id: u64,
     pub journal_sectors: u64,
-    /// The last commit that the database holds.
+    /// The last flush. The journal has the commits that follow it.
     pub sequence: u64,
+    /// The last of those that the database holds as well.
+    pub written_through: u64,
 }

@@ -9,6 +9,7 @@ mod embedded;
 pub mod etcd;
 #[cfg(test)]
 pub mod faulty;
+mod flusher;
 mod journal;
 mod medium;
 mod meta;

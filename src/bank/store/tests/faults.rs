@@ -7,12 +7,15 @@ use crate::ErrorKind;
 use crate::bank::machine::Changes;
 use crate::bank::store::faulty::{Disk, Fault};
 
-/// Commits of one sector, of several, and of more than the journal holds.
+/// Commits of one sector, of several, and of more than the journal holds. Some have enough records to
+/// be written ahead.
 fn workload() -> impl Iterator<Item = Changes> {
     let lengths = [10, 1200, 10, 9000, 2000, 2000, 2000, 2000, 10, 40_000, 700];
     (0_u8..).zip(lengths).map(|(number, length)| {
         let value = Some(vec![number; length].into());
-        [(vec![number % 4].into(), value.clone()), (vec![9].into(), value)].into()
+        let many = (10..20).filter(|_| length == 10).map(|key| (key, Some(vec![number].into())));
+        let records = [(number % 4, value.clone()), (9, value)].into_iter().chain(many);
+        records.map(|(key, value)| (vec![key].into(), value)).collect()
     })
 }
 

@@ -81,7 +81,7 @@ fn changes() -> impl Strategy<Value = Changes> {
     // Empty, within a sector, around a sector's end, and more than the whole journal.
     let length = prop_oneof![Just(0), 1..50_usize, 470..500_usize, Just(9000)];
     let value = (any::<u8>(), length).prop_map(|(byte, length)| Bytes::from(vec![byte; length]));
-    btree_map(vec(0..3_u8, 1..3).prop_map(Bytes::from), option::weighted(0.7, value), 1..3)
+    btree_map(vec(0..3_u8, 1..3).prop_map(Bytes::from), option::weighted(0.7, value), 1..6)
 }
 
 proptest! {
@@ -243,6 +243,20 @@ fn a_file_from_an_earlier_time_or_another_store_is_refused() {
             .assert_refused("do not belong");
         files.with(name, |bytes| bytes.clone_from(&other.0[name])).assert_refused(JOURNAL);
     }
+}
+
+#[test]
+fn a_journal_that_lacks_what_was_written_ahead_is_refused() {
+    let directory = TempDir::new().unwrap();
+    let mut store = open(directory.path()).unwrap();
+    put(&mut store, 0, 1);
+    let earlier = Files::of(directory.path());
+    (1..8).for_each(|key| put(&mut store, key, 1));
+    let files = Files::of(directory.path());
+    assert_eq!(files.recover().unwrap().len(), 8);
+    files
+        .with(JOURNAL, |bytes| bytes.clone_from(&earlier.0[JOURNAL]))
+        .assert_refused("and the journal does not");
 }
 
 #[test]
