@@ -15,9 +15,11 @@ async fn main() -> Result<(), Box<dyn Error>> {
     println!("dropout is at offset {}, each time that you run this", range.offset);
 
     let gpu = Device::new("cuda", rank % 8)?.on_node(format!("node{}", rank / 8))?;
-    let range = run.default_generator(gpu).reserve(Reserve::new(50257).alignment(4)).await?;
+    let lease = run.default_generator(gpu).lease().await?;
+    let range = lease.reserve(Reserve::new(50257).alignment(4)).await?;
     println!("the GPU is at offset {}, which moves on since it has no key", range.offset);
 
+    lease.release().await?;
     run.close().await;
     Ok(())
 }

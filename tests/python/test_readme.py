@@ -26,7 +26,7 @@ def test_the_snippets_run_twice(server, tmp_path):
         return output_of("bash", "-ec", text.replace("127.0.0.1:50051", server.endpoint))
 
     for language, text in BLOCKS * 2:
-        if text.startswith(("cargo ", "pip ")):
+        if text.startswith(("cargo ", "pip ", "tests/python/run")):
             # These have run before any test can.
             scripts = "".join(it.read_text() for it in (ROOT / ".ci").iterdir())
             assert all(line in scripts for line in text.splitlines())
