@@ -9,6 +9,8 @@ import pytest
 import torch
 from harness import in_child
 
+import seedbank
+
 
 def draw():
     return torch.rand(1).item()
@@ -143,3 +145,62 @@ def test_what_paddlenlps_trainer_does_with_a_tracker(run):
 
     stock = in_child(lambda: story(lambda: None)).result()
     assert in_child(lambda: story(run.paddle_tracker)).result() == stock and len(stock) == 4
+
+
+def beside_fleets(run, story):
+    """What `story(tracker)` returns with fleet's own tracker, and then with ours."""
+    from paddle.distributed.fleet.layers.mpu import random as fleet
+
+    def work(install):
+        fleet.RNG_STATE_TRACKER = fleet.RNGStatesTracker()
+        install()
+        tracker = fleet.get_rng_state_tracker()
+        tracker.add("a", 1), tracker.add("b", 2)
+        return story(tracker)
+
+    return [in_child(lambda it=it: work(it)).result() for it in (lambda: None, run.paddle_tracker)]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda it: {"c": it["a"]}, lambda it: {"a": it["a"] * 2}, lambda it: {"a": []}],
+    ids=["another stream", "more devices", "no device"],
+)
+def test_states_that_fleets_tracker_refuses_are_refused(run, spoil):
+    def story(tracker):
+        try:
+            tracker.set_states_tracker(spoil(tracker.get_states_tracker()))
+        except ValueError:
+            return "refused", sorted(tracker.states_)
+
+    assert beside_fleets(run, story) == [("refused", ["a", "b"])] * 2
+
+
+def test_a_refusal_changes_no_stream(run):
+    def story():
+        tracker = run.paddle_tracker()
+        tracker.reset(), tracker.add("a", 1), tracker.add("b", 2)
+        other = tracker.get_states_tracker()["b"]
+        with pytest.raises(seedbank.InvalidArgumentError, match="'b' is a int, not a state"):
+            tracker.set_states_tracker({"a": other, "b": [1]})
+        with tracker.rng_state("a"):
+            drawn = paddle.rand([1]).item()
+        paddle.seed(1)
+        return drawn == paddle.rand([1]).item()
+
+    assert in_child(story).result()
+
+
+def test_a_state_that_is_set_inside_its_block_takes_effect_as_in_fleets(run):
+    def story(tracker):
+        saved, drawn = tracker.get_states_tracker(), []
+        for rewinds in (True, False):
+            with tracker.rng_state("a"):
+                drawn.append(paddle.rand([1]).item())
+                if rewinds:
+                    tracker.set_states_tracker(saved)
+                    drawn.append(paddle.rand([1]).item())
+        return drawn
+
+    stock, ours = beside_fleets(run, story)
+    assert ours == stock and stock[0] == stock[1] != stock[2]

@@ -24,6 +24,8 @@ class Stream:
     get: Callable[[], Any]
     set: Callable[[Any], None]
     is_distinct: bool = False
+    part_of: str | None = None
+    """It names the stream that this one belongs to, if the user knows only that one."""
 
 
 class RngStatesTracker:
@@ -127,19 +129,31 @@ class RngStatesTracker:
         if self._special:
             self._special.set_states(states)
             return
-        states = dict(states)
+        own = {name: self._own(name, it) for name, it in states.items()}
         self._states.clear()
-        self._update_states(states)
-
-    def _update_states(self, states: Mapping[str, Any]) -> None:
-        """Replaces the states that are named, and as in Paddle's tracker, keeps the others."""
-        for name, state in states.items():
-            if isinstance(state, list):
-                state = state[0] if len(state) == 1 else state[self._local().index]
-            self._states[name] = state
+        self._states.update(own)
 
     get_states_tracker = get_states
-    set_states_tracker = _update_states
+
+    def set_states_tracker(self, states: Mapping[str, Any]) -> None:
+        """Replaces the states that are named, as fleet's tracker does, also inside their blocks.
+
+        It raises `InvalidArgumentError` for a stream that has not been added, and changes nothing.
+        """
+        if unknown := [name for name in states if name not in self._states]:
+            raise InvalidArgumentError(
+                f"state {unknown[0]!r} has not been added; the streams are {list(self._states)}"
+            )
+        for name, state in {name: self._own(name, it) for name, it in states.items()}.items():
+            self._states[name] = state
+            if forks := self._forks.get(name):
+                swaps.exchange(forks[-1], self._local(), state)
+
+    def _own(self, name: str, given: Any) -> Any:
+        """Returns this device's state, of which Paddle lists one for each device."""
+        if self._library != "paddle":
+            return given
+        return libraries.of("paddle").own_state(given, f"state {name!r}")
 
     def _current(self, name: str) -> Any:
         forks = self._forks.get(name)

@@ -8,7 +8,7 @@ import paddle
 
 from seedbank._local.libraries.local import Device, Local
 from seedbank._native import Derived
-from seedbank.errors import SeedbankError
+from seedbank.errors import InvalidArgumentError, SeedbankError
 
 if paddle.__version__.startswith(("1.", "2.")):
     raise SeedbankError(
@@ -72,7 +72,23 @@ def defaults(start_cuda: bool) -> list[Local]:
     return [_CPU, *(it.named_after(current, count) for it in devices)]
 
 
+def own_state(given: Any, what: str) -> Any:
+    """Returns the current device's state, given that or a list such as `paddle.get_rng_state`'s."""
+    kind, _, index = paddle.device.get_device().partition(":")
+    states = list(given) if isinstance(given, list | tuple) else [given]
+    if len(states) not in (1, count := _count_devices(kind)):
+        raise InvalidArgumentError(
+            f"{what} is for {len(states)} devices, and this process has {count}"
+        )
+    state = states[int(index or 0) if len(states) > 1 else 0]
+    if not isinstance(state, _core.GeneratorState):
+        raise InvalidArgumentError(f"{what} is a {type(state).__name__}, not a state of Paddle's")
+    return state
+
+
 def _count_devices(kind: str) -> int:
+    if kind == "cpu":
+        return 1
     if kind in ("gpu", "xpu"):
         return int(_core.get_cuda_device_count() if kind == "gpu" else _core.get_xpu_device_count())
     return int(_core.get_custom_device_count(kind))
