@@ -66,6 +66,15 @@ class Scheduling(transformers.TrainerCallback):
         model.layers[0].bias.data.lerp_(self.anchor, 0.1 / (1 + self.by_name["sum"].item()))
 
 
+class Spawning(transformers.TrainerCallback):
+    def __init__(self):
+        self.generator, self.sequence = np.random.default_rng(1), np.random.SeedSequence(2)
+
+    def on_step_end(self, *_, model, **__):
+        for child in self.generator.spawn(1) + self.sequence.spawn(1):
+            model.layers[0].bias.data += np.random.default_rng(child).random() / 10
+
+
 class Distilling(Trainer):
     """The teacher has running statistics, and the loss has a parameter that the model lacks."""
 
@@ -154,6 +163,7 @@ RECIPES = {
     "a dataset with a cache": lambda: {"data": Cached()},
     "held generators": lambda: {"model": Jittery},
     "a callback's values": lambda: {"callbacks": [Scheduling()]},
+    "a callback that spawns": lambda: {"callbacks": [Spawning()]},
     "a teacher and a head": lambda: {"kind": Distilling},
     "a dataset that a hook steers": curriculum,
     "a flag with what it guards": lambda: {"model": Lazy},

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import json
+import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,10 +13,13 @@ from typing import Any, Literal, Protocol, get_args
 
 from seedbank import _native
 from seedbank._base import checked, world
+from seedbank._base.exactness import asked_branch
+from seedbank._base.log import tell
 from seedbank._base.shared import SharedNumber
 from seedbank._base.warning import warn
+from seedbank._client import branch
 from seedbank._client.connection import Connection
-from seedbank._local import swaps
+from seedbank._local import paddle_streams, swaps
 from seedbank._local.states import LocalStates, describe_environment
 from seedbank._local.tracker import Stream
 from seedbank.errors import CheckpointError, InvalidArgumentError
@@ -60,7 +64,7 @@ class Checkpoints:
         root_seed: SharedNumber,
         states: LocalStates,
     ) -> None:
-        self.seed_was_given = False
+        self.given_seed: int | None = None
         self.is_membership_assumed = False
         self.observed: Any = None
         """It is the observer's part of the checkpoint that was restored last."""
@@ -73,6 +77,8 @@ class Checkpoints:
         self._parted: dict[str, bytes] = {}
         """It has the states that all members shared until a resize, as that has left them."""
         self._labels = _LabelCounts()
+        self._branch: bytes | None = None
+        """It names the branch that has given this history its seed."""
 
     def start_afresh(self, seed: int | None, timeout: float) -> None:
         done = self._connection.server.resume(
@@ -80,6 +86,7 @@ class Checkpoints:
         )
         self._root_seed.value = done["root_seed"]
         self._connection.recover()
+        paddle_streams.forget_waiting()
 
     def take(
         self,
@@ -105,6 +112,7 @@ class Checkpoints:
             )
         keep = 0 if keep is None else checked.integer("number to keep", keep, least=1, bits=32)
         states = {name: it.local.encode(it.get()) for name, it in streams.items()}
+        states |= {branch.STATE: self._branch} if self._branch else {}
         contribution = {
             "states": states | self._labels.to_save(label),
             "registered": list(self._states.registered()),
@@ -145,12 +153,15 @@ class Checkpoints:
         *,
         on_away: Callable[[str], None] | None = None,
         warns: bool = True,
+        may_branch: bool = True,
         observer: Observer | None = None,
     ) -> Restored:
         """Does what `Run.restore` describes. `on_away` is called while no server answers."""
         self._check("restore")
         check_on_resize(on_resize)
-        source = _source_of(checkpoint, self._membership[0])
+        name = asked_branch() if may_branch and self.given_seed is not None else None
+        branched = self._branched(checkpoint, name) if name else None
+        source = _source_of(branched or checkpoint, self._membership[0])
         claim = source, [*self._states.registered(), *self._states.tracked()], on_resize != "error"
         deadline = time.monotonic() + timeout
         self._connection.flush_what_can_be(timeout)
@@ -163,13 +174,21 @@ class Checkpoints:
             observer.restored()
 
         differences = self._states.omissions()
-        if self.seed_was_given and done["root_seed"] != self._root_seed.value:
+        if self.given_seed is not None and done["root_seed"] not in (
+            self.given_seed,
+            self._root_seed.value,
+        ):
             differences.append(
                 f"the root seed is now {done['root_seed']}, not {self._root_seed.value}"
             )
         self._root_seed.value = done["root_seed"]
         resized = done["saved_members"] != self._membership[1]
         self._labels = _LabelCounts(done["label"] or "", _take_label_counts(done))
+        self._branch = done["states"].pop(branch.STATE, None)
+        if name and branched:
+            self._branch = os.fsencode(name)
+            if self._membership[0] == 0:
+                tell(f"the branch {name} goes on with the root seed {self.given_seed}")
         differences += self._put_back(done, on_resize if resized else None)
         now = describe_environment()
         for name, then in done["environment"].items():
@@ -194,14 +213,25 @@ class Checkpoints:
                 'tensor parallelism; on_resize="keep_shared" keeps them shared'
             )
 
+    def _branched(self, checkpoint: Any, name: str) -> dict[str, Any] | None:
+        """Returns the checkpoint with the given seed, if that begins a branch."""
+        snapshot = _source_of(checkpoint, 0)
+        if isinstance(snapshot, str):
+            snapshot = self._connection.server.export_snapshot(snapshot)
+        assert isinstance(snapshot, bytes) and self.given_seed is not None
+        reseeded = branch.reseeded(snapshot, os.fsencode(name), self.given_seed)
+        return self.as_dict("", reseeded) if reseeded else None
+
     def _put_back(self, done: dict[str, Any], resize: OnResize | None) -> list[str]:
         """Returns the differences. After a resize, only the states that all shared have data."""
         saved: dict[str, bytes] = done["states"]
+        paddle_streams.forget_waiting()
         streams = self._states.streams(expecting=saved)
         path = _native.Path([done["label"] or "", self._membership[0], *self._labels.salt])
         differences, refusals = [], []
         for name, stream in streams.items():
-            is_shared = bool(saved.get(name)) and not stream.is_distinct
+            whole = stream.part_of or name
+            is_shared = bool(saved.get(name, saved.get(whole))) and not streams[whole].is_distinct
             if resize == "derive" or (resize and not is_shared):
                 derived = path.derive(done["root_seed"], f"resize/{name}")
                 stream.set(stream.local.derive(derived))

@@ -24,7 +24,7 @@ class Seat:
 
     def join(self, seed: int | None, is_fresh: bool, timeout: float) -> None:
         """Joins the run and takes its root seed, or with `is_fresh`, starts the run afresh."""
-        self.checkpoints.seed_was_given = seed is not None
+        self.checkpoints.given_seed = seed
         if is_fresh:
             self.checkpoints.start_afresh(seed, timeout)
         else:

@@ -77,15 +77,17 @@ class HeldGenerators:
             self.awake = {n for n, (it, _) in enumerate(self._generators()) if id(it) not in asleep}
 
     def describe(self) -> list[bytes]:
-        """Returns the encoded states of the awake generators."""
+        """Returns where the awake generators have got to. Bookmarks store a checksum of that."""
         found = enumerate(self._generators())
-        return [it.encode(it.get()) for n, (_, it) in found if n in self.awake]
+        return [it.position() for n, (_, it) in found if n in self.awake]
 
     def _generators(self) -> list[tuple[Any, Local]]:
         if self._found is None:
             known = ((it, name) for it in reachable(self._owners) if (name := library_of(it)))
             adapted = ((it, libraries.of(name).adapt(it)) for it, name in known)
-            self._found = [(it, local) for it, local in adapted if local and local.can_be_saved]
+            found = [(it, local) for it, local in adapted if local and local.can_be_saved]
+            # Draws follow from a generator's number, in which seed sequences have never had a part.
+            self._found = sorted(found, key=lambda it: it[1].only_spawns)
         return self._found
 
 
@@ -159,4 +161,4 @@ def _is_counted(kind: type, attribute: str) -> bool:
 
 def _state(local: Local) -> Any:
     """Returns a state to compare. Encoding one of `random`'s would take ten times as long."""
-    return local.get() if local.library == "random" else local.encode(local.get())
+    return local.get() if local.library == "random" else local.position()

@@ -1,17 +1,18 @@
 """The generators inside this process, as bytes by name.
 
 A state is stored under its library's name (`torch`, `torch.cuda`) for a default generator,
-`LIBRARY/NAME` for a registered one, and `tracker/LIBRARY/NAME` for a tracker's.
+`LIBRARY/NAME` for a registered one or one that Paddle keeps by name, and `tracker/LIBRARY/NAME` for a
+tracker's.
 """
 
 from __future__ import annotations
 
 import importlib.util
 import platform
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from seedbank._base.packages import NAMES
-from seedbank._local import libraries
+from seedbank._local import libraries, paddle_streams
 from seedbank._local.registered import Registered
 from seedbank._local.tracker import Stream, Tracker
 from seedbank.errors import AlreadyExistsError
@@ -41,7 +42,7 @@ class LocalStates:
     def tracker(self, library: str) -> Tracker:
         return self._trackers.setdefault(library, Tracker(library))
 
-    def streams(self, expecting: Iterable[str] = ()) -> dict[str, Stream]:
+    def streams(self, expecting: Collection[str] = ()) -> dict[str, Stream]:
         """Returns every generator that a checkpoint can hold, by the name it is stored under.
 
         `expecting` names saved states, whose libraries and tracker streams may not be here yet.
@@ -58,7 +59,8 @@ class LocalStates:
                     tracked.append((package, rest))
         saved = (it for it in libraries.defaults() if it.can_be_saved)
         defaults = {it.library: Stream(it, it.get, it.set) for it in saved}
-        return defaults | self.registered() | self.tracked(tracked)
+        paddles = paddle_streams.streams(expecting, self.is_registered)
+        return defaults | paddles | self.registered(with_parts=True) | self.tracked(tracked)
 
     def omissions(self) -> list[str]:
         """Describes the generators in use that a checkpoint cannot reach. Each is reported once."""
@@ -72,12 +74,15 @@ class LocalStates:
                 )
         return found
 
-    def registered(self) -> dict[str, Stream]:
+    def registered(self, *, with_parts: bool = False) -> dict[str, Stream]:
         streams = {}
         for name, registered in self._registered.items():
-            local = registered.local()
-            stream = Stream(local, local.get, local.set, registered.is_distinct)
-            streams[f"{local.library}{local.variant}/{name}"] = stream
+            local, *others = registered.local().parts()
+            whole = f"{local.library}{local.variant}/{name}"
+            streams[whole] = Stream(local, local.get, local.set, registered.is_distinct)
+            for it in others if with_parts else ():
+                part = Stream(it, it.get, it.set, part_of=whole)
+                streams[f"{it.library}{it.variant}/{name}"] = part
         return streams
 
     def tracked(self, more: Iterable[tuple[str, str]] = ()) -> dict[str, Stream]:

@@ -100,9 +100,10 @@ class Service:
     def _restore(self, checkpoint: dict[str, Any], resume: Resume) -> bool:
         world.gather(None)
         try:
-            # What has changed since counts only if the steps then differ.
+            # What has changed since counts only if the steps then differ. A trainer keeps its
+            # branch and its seed in its own part of the checkpoint.
             self.seat.checkpoints.restore(
-                checkpoint, "keep_shared", _TIMEOUT, on_away=_give_up, warns=False
+                checkpoint, "keep_shared", _TIMEOUT, on_away=_give_up, warns=False, may_branch=False
             )
         except CheckpointError as cause:
             resume.refute(str(cause))

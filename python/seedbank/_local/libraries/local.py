@@ -20,6 +20,15 @@ class Local(ABC):
     is_incidental = False
     """Whether most jobs never draw from it, so a checkpoint may silently have it or lack it."""
     can_be_saved = True
+    only_spawns = False
+    """Whether it makes other generators, and has no draws of its own."""
+
+    def parts(self) -> "tuple[Local, ...]":
+        """Returns what a checkpoint stores apart, since members may share one part and not another.
+
+        The first is the generator proper.
+        """
+        return (self,)
 
     @abstractmethod
     def get(self) -> Any: ...
@@ -47,6 +56,10 @@ class Local(ABC):
 
     def decode(self, data: bytes) -> Any:
         raise NotImplementedError
+
+    def position(self) -> bytes:
+        """Returns bytes that change with any draw, and with any child."""
+        return self.encode(self.get())
 
     def finish(self, start: Any) -> bytes | None:
         """Returns bytes that show where the generator has got to, or None if it is at `start`."""

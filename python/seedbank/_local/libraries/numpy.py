@@ -13,6 +13,7 @@ from seedbank._native import Derived
 
 _ENGINE = struct.Struct("<624Ii")
 _TWIST_FIRST = struct.pack("<i", 624)
+_CAN_REPLACE_SEQUENCE = not np.__version__.startswith("1.")
 
 
 class Numpy(Local):
@@ -45,6 +46,87 @@ class Numpy(Local):
 
     def decode(self, data: bytes) -> Any:
         return json.loads(data)
+
+
+class Children(Local):
+    """Adapts a `SeedSequence`. A state has its entropy, spawn key, pool size and count of children."""
+
+    # The command line takes whatever is stored under "numpy" for an engine's state.
+    library = "spawn"
+    variant = ".SeedSequence"
+    only_spawns = True
+
+    def __init__(self, sequence: Any) -> None:
+        self._sequence = sequence
+
+    def get(self) -> Any:
+        it = self._sequence
+        return _plain([it.entropy, it.spawn_key, it.pool_size, it.n_children_spawned])
+
+    def set(self, state: Any) -> None:
+        if state != self.get():
+            # Its fields are read-only, and others may hold this very object.
+            np.random.SeedSequence.__init__(self._sequence, **_arguments(state))
+
+    def derive(self, derived: Derived) -> Any:
+        return [[*struct.unpack_from("<8I", derived.mt19937())], [], 4, 0]
+
+    def encode(self, state: Any) -> bytes:
+        return json.dumps(state, separators=(",", ":")).encode()
+
+    def decode(self, data: bytes) -> Any:
+        return Children(np.random.SeedSequence(**_arguments(json.loads(data)))).get()
+
+
+class Spawning(Local):
+    """Adapts a bit generator together with the `SeedSequence` that its children come from.
+
+    A state has the engine's, the sequence's, and the sequence itself unless it was decoded.
+    """
+
+    library = "numpy"
+
+    def __init__(self, engine: Any) -> None:
+        self._holder = engine
+        self._engine = Numpy(engine)
+        self.variant = self._engine.variant
+
+    def parts(self) -> tuple[Local, ...]:
+        children = Children(self._holder.seed_seq)
+        children.variant, children.is_incidental = ".children", True
+        return self._engine, children
+
+    def get(self) -> Any:
+        sequence = self._holder.seed_seq
+        return self._engine.get(), Children(sequence).get(), sequence
+
+    def set(self, state: Any) -> None:
+        engine, children, sequence = state
+        if sequence is not None and _CAN_REPLACE_SEQUENCE:
+            # Whoever else holds the present sequence must not see a scope's.
+            np.random.BitGenerator.__setstate__(self._holder, (engine, sequence))
+        else:
+            self._engine.set(engine)
+        if children is not None:
+            Children(self._holder.seed_seq).set(children)
+
+    def derive(self, derived: Derived) -> Any:
+        children = Children(None).derive(derived)
+        return self._engine.derive(derived), children, np.random.SeedSequence(children[0])
+
+    def encode(self, state: Any) -> bytes:
+        return self._engine.encode(state[0] | {"children": state[1]})
+
+    def position(self) -> bytes:
+        # Without children it is the engine's alone, as in the bookmarks of release 0.2.0.
+        count = self._holder.seed_seq.n_children_spawned
+        return self._engine.position() + (b" %d" % count if count else b"")
+
+    def decode(self, data: bytes) -> Any:
+        engine = dict(self._engine.decode(data))
+        # Up to release 0.2.0 a state had only the engine's.
+        children = engine.pop("children", None)
+        return engine, children, None
 
 
 class GlobalTwister(Local):
@@ -131,9 +213,26 @@ def defaults(start_cuda: bool) -> list[Local]:
 
 def adapt(generator: Any) -> Local | None:
     holder = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
-    is_generator = isinstance(holder, np.random.BitGenerator | np.random.RandomState)
-    return Numpy(holder) if is_generator else None
+    if isinstance(holder, np.random.SeedSequence):
+        return Children(holder)
+    if not isinstance(holder, np.random.BitGenerator | np.random.RandomState):
+        return None
+    can_spawn = isinstance(getattr(holder, "seed_seq", None), np.random.SeedSequence)
+    return Spawning(holder) if can_spawn else Numpy(holder)
 
 
 def environment() -> dict[str, str]:
     return {"numpy": np.__version__}
+
+
+def _arguments(state: Any) -> dict[str, Any]:
+    return dict(
+        zip(("entropy", "spawn_key", "pool_size", "n_children_spawned"), state, strict=True)
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Entropy may be any nesting of sequences and arrays of integers, or of their digits."""
+    if isinstance(value, str):
+        return value
+    return int(value) if isinstance(value, int | np.integer) else [_plain(it) for it in value]

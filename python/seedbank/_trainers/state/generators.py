@@ -67,6 +67,9 @@ class HeldGenerators:
         seen: set[int] = set()
         for place in (it for it in self._found if str(it) in self._keyed):
             local = as_generator(generator := self.at(place))
-            if local and id(generator) not in seen and not self._is_registered(generator):
+            # A seed sequence may be there to seed the same generator again and again.
+            if not local or local.only_spawns:
+                continue
+            if id(generator) not in seen and not self._is_registered(generator):
                 seen.add(id(generator))
                 yield str(place), local

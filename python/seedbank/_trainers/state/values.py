@@ -242,6 +242,8 @@ def _maker_of(name: str) -> Callable[[], Any]:
             return functools.partial(torch.Generator, *device)
         case ["numpy", "RandomState", engine]:
             return lambda: np.random.RandomState(getattr(np.random, engine)())
+        case ["spawn", "SeedSequence"]:
+            return np.random.SeedSequence
         case ["numpy", engine]:
             return lambda: np.random.Generator(getattr(np.random, engine)())
     raise Unsavable
