@@ -118,7 +118,8 @@ class Run(Streams):
         self._exactness = exactness
         self.name = seat.connection.name
         self.member, self.members = seat.membership
-        self.node = seat.node
+        self.node = seat.node.label
+        seat.node.exactness = exactness
         self._seat = seat
         self._connection = seat.connection
         self._root_seed = seat.root_seed
@@ -248,7 +249,7 @@ class Run(Streams):
 
     def default_generator(self, device: Any = "cpu", *, node: str | None = None) -> Generator:
         """The hosted generator of "cpu", "cuda:1" or any other device, by default on this node."""
-        node = self.node if node is None else node
+        node = self._seat.node.use() if node is None else node
         return Generator(self._connection, GeneratorId(device=devices.resolve(device), node=node))
 
     def list_generators(self) -> list[GeneratorInfo]:

@@ -34,8 +34,8 @@ def get_rng_state(device: Any = -1) -> GeneratorState:
 
 def get_rng_state_all() -> list[GeneratorState]:
     """Returns the states of this node's GPUs, in order."""
-    run = _with_gpus_declared()
-    return [GeneratorState(**fields) for fields in _server().get_gpu_states(run.node)]
+    node = _with_gpus_declared()
+    return [GeneratorState(**fields) for fields in _server().get_gpu_states(node)]
 
 
 def set_rng_state(new_state: Any, device: Any = -1) -> None:
@@ -45,8 +45,8 @@ def set_rng_state(new_state: Any, device: Any = -1) -> None:
 
 def set_rng_state_all(new_states: Iterable[Any]) -> None:
     """Replaces the states of this node's GPUs: all of them, or none."""
-    run, states = _with_gpus_declared(), [GeneratorState.of(state) for state in new_states]
-    _server().set_gpu_states(run.node, states)
+    node, states = _with_gpus_declared(), [GeneratorState.of(state) for state in new_states]
+    _server().set_gpu_states(node, states)
 
 
 def manual_seed(seed: int, device: Any = -1) -> None:
@@ -100,12 +100,16 @@ def _exists(device: Any) -> bool:
 
 def _seed_all(seed: int | None) -> None:
     if _run.last_joined or _exists(-1):
-        _server().seed_gpus(_joined().node, seed)
+        _server().seed_gpus(_node(), seed)
 
 
-def _with_gpus_declared() -> _run.Run:
-    """Returns the run with its GPUs declared, or "all" would mean only those used so far."""
-    run = _joined()
+def _node() -> str:
+    return _run.seat_of(_joined()).node.use()
+
+
+def _with_gpus_declared() -> str:
+    """Returns the node with its GPUs declared, or "all" would mean only those used so far."""
+    node = _node()
     if _native.current_gpu() is not None:
-        run.declare_devices()
-    return run
+        _joined().declare_devices()
+    return node

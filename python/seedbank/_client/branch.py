@@ -9,7 +9,7 @@ import json
 from typing import Any
 
 STATE = "branch name"
-"""A member has a state of this name, which no generator can have, once a branch took a new seed."""
+"""A member has a state of this name, which no generator can have, once a branch has begun."""
 
 
 def reseeded(snapshot: bytes, name: bytes, seed: int) -> bytes | None:

@@ -17,7 +17,7 @@ from seedbank._base.exactness import asked_branch
 from seedbank._base.log import tell
 from seedbank._base.shared import SharedNumber
 from seedbank._base.warning import warn
-from seedbank._client import branch
+from seedbank._client import branch, node
 from seedbank._client.connection import Connection
 from seedbank._local import paddle_streams, swaps
 from seedbank._local.states import LocalStates, describe_environment
@@ -63,6 +63,7 @@ class Checkpoints:
         membership: tuple[int, int],
         root_seed: SharedNumber,
         states: LocalStates,
+        own_node: node.Node,
     ) -> None:
         self.given_seed: int | None = None
         self.is_membership_assumed = False
@@ -72,13 +73,14 @@ class Checkpoints:
         self._membership = membership
         self._root_seed = root_seed
         self._states = states
+        self._node = own_node
         self._own_labels: set[str] = set()
         self._has_warned_of_restart = False
         self._parted: dict[str, bytes] = {}
         """It has the states that all members shared until a resize, as that has left them."""
         self._labels = _LabelCounts()
         self._branch: bytes | None = None
-        """It names the branch that has given this history its seed."""
+        """It names the branch that began this history."""
 
     def start_afresh(self, seed: int | None, timeout: float) -> None:
         done = self._connection.server.resume(
@@ -112,6 +114,7 @@ class Checkpoints:
             )
         keep = 0 if keep is None else checked.integer("number to keep", keep, least=1, bits=32)
         states = {name: it.local.encode(it.get()) for name, it in streams.items()}
+        states[node.STATE] = self._node.state()
         states |= {branch.STATE: self._branch} if self._branch else {}
         contribution = {
             "states": states | self._labels.to_save(label),
@@ -159,8 +162,8 @@ class Checkpoints:
         """Does what `Run.restore` describes. `on_away` is called while no server answers."""
         self._check("restore")
         check_on_resize(on_resize)
-        name = asked_branch() if may_branch and self.given_seed is not None else None
-        branched = self._branched(checkpoint, name) if name else None
+        name, has_seed = asked_branch(), may_branch and self.given_seed is not None
+        branched = self._branched(checkpoint, name) if name and has_seed else None
         source = _source_of(branched or checkpoint, self._membership[0])
         claim = source, [*self._states.registered(), *self._states.tracked()], on_resize != "error"
         deadline = time.monotonic() + timeout
@@ -174,22 +177,20 @@ class Checkpoints:
             observer.restored()
 
         differences = self._states.omissions()
-        if self.given_seed is not None and done["root_seed"] not in (
-            self.given_seed,
-            self._root_seed.value,
-        ):
+        expected_seeds = self.given_seed, self._root_seed.value
+        if self.given_seed is not None and done["root_seed"] not in expected_seeds:
             differences.append(
                 f"the root seed is now {done['root_seed']}, not {self._root_seed.value}"
             )
         self._root_seed.value = done["root_seed"]
         resized = done["saved_members"] != self._membership[1]
         self._labels = _LabelCounts(done["label"] or "", _take_label_counts(done))
-        self._branch = done["states"].pop(branch.STATE, None)
-        if name and branched:
-            self._branch = os.fsencode(name)
-            if self._membership[0] == 0:
-                tell(f"the branch {name} goes on with the root seed {self.given_seed}")
+        begun, saved_node = (done["states"].pop(it, None) for it in (branch.STATE, node.STATE))
+        self._branch = os.fsencode(name) if name else begun
+        if branched and self._membership[0] == 0:
+            tell(f"the branch {name} goes on with the root seed {self.given_seed}")
         differences += self._put_back(done, on_resize if resized else None)
+        self._node.restore(None if resized or self._branch != begun else saved_node)
         now = describe_environment()
         for name, then in done["environment"].items():
             if now.get(name, then) != then:
