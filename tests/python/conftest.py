@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT, Cli, Server
 
 import seedbank
+from seedbank._local import paddle_streams
 
 # Otherwise importing it asks the network for its newest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -44,6 +45,12 @@ def compile_native(name, output, *options):
     ]
     subprocess.run(command, check=True)
     return output
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_named_generators():
+    """Paddle keeps them as long as the process, so they would get into later tests' checkpoints."""
+    paddle_streams._generators.clear()
 
 
 @pytest.fixture
