@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from seedbank import _native
-from seedbank._base import world
 from seedbank._base.claim import claimed
+from seedbank._base.meeting import Gather, gather_among
 from seedbank._client import damage
 from seedbank._client.connection import Connection
 from seedbank._client.credentials import Credentials, StrPath
@@ -40,11 +40,11 @@ class Embedded:
     """
 
     def __init__(self, data_dir: StrPath, member: int, members: int) -> None:
-        if members > 1 and world.membership() != (member, members):
+        if not (gather := gather_among(member, members)):
             raise InvalidArgumentError(
-                f"with data_dir=, the {members} members find the server through torch.distributed, "
-                "so they must be its ranks; call init_process_group before join, or start "
-                "`seedbank serve` and name it in SEEDBANK_ENDPOINT"
+                f"with data_dir=, the {members} members find the server through torch.distributed "
+                "or Paddle's launcher, so they must be its ranks; call init_process_group before "
+                "join, or start `seedbank serve` and name it in SEEDBANK_ENDPOINT"
             )
         self.loss: str | None = None
         """What has become of the store, if it was damaged and nothing has been restored since."""
@@ -56,7 +56,7 @@ class Embedded:
         # After the audit's last records, which are sent at priority 0.
         self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=-1)
         try:
-            self._meet(self._folder, member)
+            self._meet(self._folder, member, gather)
         except BaseException:
             self.close(waits=False)
             raise
@@ -91,8 +91,8 @@ class Embedded:
         # After an uncaught exception, the others are waiting for this process to die.
         self.close(waits=not hasattr(sys, "last_value"))
 
-    def _meet(self, folder: Path, member: int) -> None:
-        is_one_host = not self._others or len(set(world.gather(_network_identity()))) == 1
+    def _meet(self, folder: Path, member: int, gather: Gather) -> None:
+        is_one_host = not self._others or len(set(gather(_network_identity()))) == 1
         offer: dict[str, Any] = {}
         if member == 0:
             try:
@@ -101,12 +101,12 @@ class Embedded:
             except (OSError, UnavailableError) as cause:
                 disown(folder.parent)
                 offer = {"failure": f"member 0 cannot host a server in {folder}: {cause}"}
-        offer = world.broadcast(offer) if self._others else offer
+        offer = gather(offer)[0]
         if "failure" in offer:
             raise UnavailableError(offer["failure"])
         self.loss = offer["loss"]
         host = "127.0.0.1" if member == 0 else self._reach(offer["hosts"], offer["member_port"])
-        hosts = world.gather(host) if self._others else [host]
+        hosts = gather(host)
         if host is None or None in hosts:
             raise UnavailableError(
                 f"member {hosts.index(None)} cannot reach member 0 at any of {offer['hosts']}; let "
@@ -161,7 +161,8 @@ def _network_identity() -> str:
 
 def _addresses() -> list[str]:
     """The one that the launcher gave the others is the likeliest to work."""
-    return [*filter(None, [os.environ.get("MASTER_ADDR")]), *_native.own_addresses()]
+    given = os.environ.get("MASTER_ADDR"), os.environ.get("PADDLE_MASTER", "").rpartition(":")[0]
+    return [*filter(None, given), *_native.own_addresses()]
 
 
 def _wait_for_hang_ups(listener: socket.socket, count: int) -> None:
