@@ -15,11 +15,16 @@ from seedbank._base.shared import SharedNumber
 from seedbank._base.warning import warn
 from seedbank._local import repeated_shards
 from seedbank._local.dataset import Dataset, Indexed, T_co
-from seedbank._local.scope import Auditor, Scope
+from seedbank._local.scope import Auditor, Scope, derive
 
 if TYPE_CHECKING:
     from seedbank.torch import Loader
     from seedbank.torch._watch.loop_watch import LoopWatch
+
+
+def exactness_of(streams: Streams) -> Exactness:
+    """Returns what the user has asked of a job that cannot be exact, for the other facades."""
+    return streams._exactness  # noqa: SLF001, as this is the class's own module
 
 
 class Streams:
@@ -73,6 +78,20 @@ class Streams:
         from seedbank.torch._portable.mode import portable
 
         return portable(self.scope(*path), self.root_seed, path)
+
+    def jax_key(self, *path: str | int, impl: Any = None) -> Any:
+        """Returns a JAX key, all of whose bits follow from the root seed and `path`.
+
+        `jax.random.key(seed)` keeps only 32 bits of a seed, unless JAX is set to 64. `impl` is as
+        for that function. The path's elements cannot be traced, so call this outside `jax.jit`.
+        """
+        import jax
+        import numpy as np
+
+        like = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=impl)))
+        # The first word has a bit that is always set.
+        words = np.frombuffer(derive(self.root_seed, "jax", *path).mt19937(), "<u4", like.size, 4)
+        return jax.random.wrap_key_data(words.reshape(like.shape), impl=impl)
 
     def order(self, length: int, *path: str | int) -> Order:
         """Returns a permutation of `range(length)` that follows from the root seed and `path`."""
