@@ -46,10 +46,9 @@ def one_rank(rank: int, ranks: int, store: str, rounds: int) -> None:
     import transformers
 
     import seedbank
+    from seedbank._base.tree import share, subtrees_of
     from seedbank.torch import GradientSum
-    from seedbank.torch._data.layout import share
     from seedbank.torch._sum.exchange import add_across_ranks
-    from seedbank.torch._sum.tree import subtrees_of
 
     def seconds(work: Callable[[], object]) -> float:
         dist.barrier()

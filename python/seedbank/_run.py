@@ -12,6 +12,7 @@ from seedbank import _native
 from seedbank._base import checked, launcher
 from seedbank._base.exactness import Exactness
 from seedbank._base.fingerprint import fingerprint
+from seedbank._base.packages import refuse_paddle
 from seedbank._base.warning import warn
 from seedbank._client.checkpoint import Observer, OnResize, Restored
 from seedbank._client.connection import Connection
@@ -210,6 +211,7 @@ class Run(Streams):
         the first integers of its scopes. `every` thins them. It lasts until `close` or another call.
         A resume is compared with those records, and with the checkpoint if it restores one.
         """
+        refuse_paddle(model, "run.watch", ", or in your own loop give the loss to run.record")
         from seedbank.torch._watch.loop_watch import LoopWatch
 
         if self._watch and self._watch.step is None:

@@ -11,8 +11,9 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from seedbank._base import checked
+from seedbank._base.tree import share
 from seedbank.errors import InvalidArgumentError
-from seedbank.torch._data.layout import Layout, share
+from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.reader import Reader
 from seedbank.torch._data.sources import Epoch
 from seedbank.torch._data.step import Pass, Step

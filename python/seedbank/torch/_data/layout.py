@@ -5,13 +5,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from seedbank._base import world
+from seedbank._base.tree import share
 
 T = TypeVar("T")
-
-
-def share(slots: int, member: int, members: int) -> range:
-    """Returns a member's slots, which are consecutive so that it can add most of them by itself."""
-    return range(-(-slots * member // members), -(-slots * (member + 1) // members))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from seedbank._base.log import tell
+from seedbank._base.packages import refuse_paddle
 from seedbank._base.warning import warn
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch import _kernels
@@ -31,6 +32,7 @@ class GradientSum:
     """
 
     def __init__(self, model: Any, *, group: Any = None, scaler: Any = None) -> None:
+        refuse_paddle(model, "GradientSum")
         self._model = model
         self._sum = FixedSum(model, group)
         self._rank_dependence: list[str] = []

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from seedbank._base.tree import Tree, share, subtrees_of
 from seedbank.torch import _devices
-from seedbank.torch._data.layout import share
-from seedbank.torch._sum.tree import Tree, subtrees_of
 
 _BUCKET_BYTES = 8 << 20
 _MOST_BUCKET_BYTES = 128 << 20

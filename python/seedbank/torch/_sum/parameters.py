@@ -10,8 +10,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from seedbank._base.tree import share
 from seedbank.errors import InvalidArgumentError
-from seedbank.torch._data.layout import share
 from seedbank.torch._hook import Hook
 from seedbank.torch._records.checksum import checksums_of
 from seedbank.torch._sum.ranks import Ranks

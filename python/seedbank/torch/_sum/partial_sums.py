@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from seedbank._base.tree import Tree
 from seedbank.torch import _devices
-from seedbank.torch._sum.tree import Tree
 
 _GROWTH = 4 / 3
 """A pass may need this many times the memory of any step so far, as with longer rows."""

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from seedbank._base.tree import Tree
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._shards import fsdp_modules, is_dtensor
 from seedbank.torch._sum.partial_sums import PartialSum, new_tree
-from seedbank.torch._sum.tree import Tree
 
 
 def why_not_shard_summable(model: Any) -> str | None:

@@ -31,6 +31,11 @@ class Tree(Generic[T]):
         return total
 
 
+def share(slots: int, member: int, members: int) -> range:
+    """Returns a member's slots, which are consecutive so that it can add most of them by itself."""
+    return range(-(-slots * member // members), -(-slots * (member + 1) // members))
+
+
 def subtrees_of(slots: range) -> list[range]:
     """Returns the subtrees that a tree holds once it has been given these slots."""
     tree: Tree[None] = Tree(lambda left, right: None)

@@ -1,0 +1,1 @@
+"""Exact training under `paddle.Model.fit`. Nothing here imports torch."""
