@@ -29,7 +29,7 @@ class Stripes(paddle.io.Dataset):  # type: ignore[misc]
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         picture = np.random.normal(size=(8, 8)).astype("float32")
-        picture[index % 8] += 1
+        picture[index % 8] += 3
         label = index // 8 % 2
         return (picture.T if label else picture)[None], np.array([label])
 

@@ -187,6 +187,18 @@ class Steering(paddle.callbacks.Callback):
         self.model.network.body[3].p = (logs["acc"] + logs["loss"][0]) % 0.5
 
 
+class Recurrent(Net):
+    """It also has a weight in bfloat16, of which the optimizer keeps a wider copy."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, ones = nn.LSTM(1, 1, 2, dropout=0.2), nn.initializer.Constant(1.0)
+        self.gain = self.create_parameter([4], dtype="bfloat16", default_initializer=ones)
+
+    def forward(self, x):
+        return super().forward(self.lstm(x[..., None])[0][..., 0] + x * self.gain.astype(x.dtype))
+
+
 def curriculum():
     rows = Rows(noise=lambda: rows.level)
     rows.level = 1.0
@@ -211,6 +223,10 @@ RECIPES = {
         "optimizer": lambda it: paddle.optimizer.Adam(0.05, parameters=it),
         "eval_data": Rows(9),
         "callbacks": [Steering(), paddle.callbacks.ReduceLROnPlateau(patience=0, verbose=0)],
+    },
+    "an LSTM": lambda: {
+        "net": Recurrent,
+        "optimizer": lambda it: paddle.optimizer.SGD(0.1, it, multi_precision=True),
     },
     "a dataset that a callback steers": curriculum,
     "a sampler, a worker and a private generator": weighted,

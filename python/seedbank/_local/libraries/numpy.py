@@ -104,7 +104,7 @@ class Spawning(Local):
         engine, children, sequence = state
         if sequence is not None and _CAN_REPLACE_SEQUENCE:
             # Whoever else holds the present sequence must not see a scope's.
-            np.random.BitGenerator.__setstate__(self._holder, (engine, sequence))
+            np.random.BitGenerator.__setstate__(self._holder, (engine, sequence))  # type: ignore[attr-defined]
         else:
             self._engine.set(engine)
         if children is not None:

@@ -126,7 +126,7 @@ class Fit:
     def _tell(self, event: str, *arguments: Any) -> None:
         """Calls the callbacks, whose draws are then alike on all ranks and after a resume."""
         number = [it for it in arguments[:1] if isinstance(it, int)]
-        path = "train/callbacks", event, self._position.step, *number
+        path: list[str | int] = ["train/callbacks", event, self._position.step, *number]
         with self._streams.scope(*path, audit=False), self._data.noting_steering():
             self._stock_call(event, *arguments)
 

@@ -16,6 +16,7 @@ from seedbank._base.fingerprint import fingerprint
 from seedbank._base.tree import Tree, share, subtrees_of
 from seedbank._local import paddle_streams
 from seedbank._local.scope import derive
+from seedbank._local.tracker import Stream
 from seedbank._streams import Streams, exactness_of
 from seedbank._trainers.paddle import values
 from seedbank._trainers.paddle.ranks import Ranks
@@ -120,7 +121,7 @@ class Passes:
         self._model.network.train()
         snapshot = Snapshot(self.owners())
         trained = _trained(snapshot)
-        tree: Tree[Any] = Tree(paddle.add)
+        tree: Tree[Any] = Tree(paddle.Tensor.add_)
         for slot in share(slots, ranks.own, ranks.count):
             result, gradients = self._train_pass(snapshot, step, slot, next(batches))
             result.moved = result.moved if slot == 0 else {}
@@ -129,7 +130,7 @@ class Passes:
         results = [it for theirs in ranks.gather(own) for it in theirs]
         snapshot.walk.load(results[0].moved)
 
-        held, whole = dict(tree.subtrees), Tree(paddle.add)
+        held, whole = dict(tree.subtrees), Tree(paddle.Tensor.add_)
         for rank in range(ranks.count):
             for span in subtrees_of(share(slots, rank, ranks.count)):
                 part = held.pop(span) if rank == ranks.own else _flat(trained, {})
@@ -140,9 +141,9 @@ class Passes:
             end = start + math.prod(parameter.shape)
             if number in used:
                 gradient = mean[start:end].reshape(parameter.shape)
-                parameter.grad = gradient.astype(parameter.dtype).clone()
+                parameter.grad = _as(gradient, parameter.dtype).clone()
             start = end
-        return results, math.sqrt(mean.astype("float64").square().sum())
+        return results, math.sqrt(paddle.dot(mean, mean))
 
     def update(self, step: int) -> None:
         optimizer, scaler = self._model._optimizer, getattr(self._model, "_scaler", None)
@@ -210,14 +211,13 @@ class Passes:
     def _keyed(self, walk: Walk, path: Path) -> Iterator[None]:
         """Gives the layers' generators, and those that Paddle keeps by name, states for one pass."""
         held = ((spell(at), values.as_generator(it)) for at, it in walk.plain.items())
-        found = {name: (it, it.get, it.set) for name, it in held if it and not it.only_spawns}
-        named = paddle_streams.streams((), lambda _: False)
-        found |= {name: (it.local, it.get, it.set) for name, it in named.items()}
+        found = {name: Stream(it, it.get, it.set) for name, it in held if it and not it.only_spawns}
+        found |= paddle_streams.streams((), lambda _: False)
         with contextlib.ExitStack() as stack:
-            for name, (local, get, put) in found.items():
+            for name, it in found.items():
                 purpose = "held/" + ascii(name)[1:-1][-_LONGEST_NAME:]
-                stack.callback(put, get())
-                put(local.derive(derive(self._streams.root_seed, purpose, *path)))
+                stack.callback(it.set, it.get())
+                it.set(it.local.derive(derive(self._streams.root_seed, purpose, *path)))
             yield
 
 
@@ -229,14 +229,18 @@ def _flat(trained: Sequence[Any], gradients: dict[int, Any]) -> Any:
     """Returns the gradients end to end, with zeros for those that are missing."""
     if not trained or any(not it.is_floating_point() for it in trained):
         raise InvalidArgumentError("ExactFit needs parameters to train, and only real ones")
-    dtype = "float64" if any(it.dtype == paddle.float64 for it in trained) else "float32"
+    dtype = paddle.float64 if any(it.dtype == paddle.float64 for it in trained) else paddle.float32
     parts = [
-        gradients[n].detach().reshape([-1]).astype(dtype)
+        _as(gradients[n].detach().reshape([-1]), dtype)
         if n in gradients
         else paddle.zeros([math.prod(it.shape)], dtype)
         for n, it in enumerate(trained)
     ]
     return paddle.concat(parts)
+
+
+def _as(tensor: Any, dtype: Any) -> Any:
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
 @contextlib.contextmanager

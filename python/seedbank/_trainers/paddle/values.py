@@ -30,7 +30,8 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in _SCALARS:
         return True
     if isinstance(value, paddle.Tensor):
-        is_dense = value.is_dense() and not value.is_dist()
+        # A recurrent layer has a tensor without memory, for cuDNN.
+        is_dense = value.is_dense() and not value.is_dist() and value._is_initialized()
         return bool(is_dense and not (depth and is_parameter(value)))
     if isinstance(value, np.ndarray | np.generic):
         return not value.dtype.hasobject
@@ -95,7 +96,7 @@ def decode(encoded: Any, present: Any = None) -> Any:
 
 def refill(present: Any, new: Any) -> Any:
     """Copies a tensor or an array into `present` if that is like it, and returns the one to use."""
-    kind = paddle.Tensor if isinstance(new, paddle.Tensor) else np.ndarray
+    kind: Any = paddle.Tensor if isinstance(new, paddle.Tensor) else np.ndarray
     if not (isinstance(present, kind) and (present.shape, present.dtype) == (new.shape, new.dtype)):
         if is_parameter(present):
             raise ValueError(
