@@ -1,12 +1,15 @@
 """`paddle.Model.fit` with `ExactFit`. The ranks are forks that have the launcher's variables."""
 
+import contextlib
 import functools
 import hashlib
+import io
 import logging.handlers
 import multiprocessing
 import os
 import random
 import re
+import runpy
 import signal
 import traceback
 import warnings
@@ -203,14 +206,21 @@ def curriculum():
     rows = Rows(noise=lambda: rows.level)
     rows.level = 1.0
     harder = on("on_epoch_begin", lambda *_: setattr(rows, "level", rows.level * 2))
-    return {"data": rows, "callbacks": [harder]}
+    return {
+        "data": rows,
+        "optimizer": lambda it: adam(
+            [{"params": it[:2], "learning_rate": 0.5}, {"params": it[2:]}]
+        ),
+        "callbacks": [harder, paddle.callbacks.LRScheduler(by_step=False, by_epoch=True)],
+        "amp": "O1",
+    }
 
 
 def weighted():
     sampler = paddle.io.WeightedRandomSampler(np.arange(1.0, 23), 22)
     batches = paddle.io.BatchSampler(sampler=sampler, batch_size=2)
     rows = Rows(noise=np.random.default_rng().normal)
-    return {"data": paddle.io.DataLoader(rows, batch_sampler=batches, num_workers=1)}
+    return paddle.io.DataLoader(rows, batch_sampler=batches, num_workers=1)
 
 
 def momentum(parameters, rate=0.1):
@@ -224,19 +234,12 @@ RECIPES = {
         "eval_data": Rows(9),
         "callbacks": [Steering(), paddle.callbacks.ReduceLROnPlateau(patience=0, verbose=0)],
     },
-    "an LSTM": lambda: {
+    "an LSTM, a sampler, a worker and a private generator": lambda: {
         "net": Recurrent,
         "optimizer": lambda it: paddle.optimizer.SGD(0.1, it, multi_precision=True),
+        "data": weighted(),
     },
-    "a dataset that a callback steers": curriculum,
-    "a sampler, a worker and a private generator": weighted,
-    "groups, and a schedule by epoch": lambda: {
-        "optimizer": lambda it: adam(
-            [{"params": it[:2], "learning_rate": 0.5}, {"params": it[2:]}]
-        ),
-        "callbacks": [paddle.callbacks.LRScheduler(by_step=False, by_epoch=True)],
-        "amp": "O1",
-    },
+    "groups, a schedule by epoch and a curriculum": curriculum,
 }
 
 
@@ -353,6 +356,22 @@ def test_a_resume_that_differs_is_refused_unless_it_is_a_branch(
     assert "step 4 as recorded" in on_ranks(1, lambda: fit(tmp_path, **change))[1][0]
     if "net" not in change:
         assert "another name than other" in on_ranks(1, lambda: fit(tmp_path))[0]
+
+
+def test_a_run_branches_with_a_new_seed(tmp_path, monkeypatch):
+    def work(name, seed, kill=None, **more):
+        return fit(
+            tmp_path / name, kill, seed=seedbank.join("job", seed, data_dir=tmp_path / name, **more)
+        )
+
+    killed(1, lambda: work("run", 5, 5))
+    killed(1, lambda: fit(tmp_path / "streams", 5))
+    monkeypatch.setenv("SEEDBANK_BRANCH", "1")
+    branched = on_ranks(1, lambda: work("run", 6, fresh=True))[0]
+    assert (
+        branched == on_ranks(1, lambda: fit(tmp_path / "streams", seed=6))[0]
+        and len(branched) == 64
+    )
 
 
 def test_a_new_learning_rate_takes_effect_and_explains_the_difference(tmp_path):
@@ -482,10 +501,18 @@ def test_the_example_under_paddles_launcher(tmp_path):
         options = ["--nproc_per_node", ranks, "--log_dir", tmp_path / f"log{ranks}"]
         return launch("-m", "paddle.distributed.launch", *options, example, *arguments)
 
+    def alone():
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(example))["train"](tmp_path / "one", None)
+        return output.getvalue()
+
     example = ROOT / "examples/train_paddle.py"
-    [weights] = re.findall(r"weights \w{16}", launch(example, tmp_path / "one"))
+    [weights] = re.findall(r"weights \w{16}", in_child(alone).result())
     assert not job(2, tmp_path / "many", "--crash-after", 17)
     resumed = job(3, tmp_path / "many")
-    assert "the resume at step 15 is verified" in resumed and weights in resumed
+    assert (
+        "is verified: it has an intact checkpoint, and steps 15 to 16" in resumed
+        and weights in resumed
+    )
     assert (tmp_path / "many/_seedbank/state.redb").exists()
     eventually(lambda: not servers_in(tmp_path / "many"))
