@@ -22,6 +22,8 @@ use crate::base::error::{Error, ErrorKind, Result, error};
 const KEEPALIVE: Duration = Duration::from_secs(10);
 /// When there is another server to turn to.
 const BRIEF_KEEPALIVE: Duration = Duration::from_secs(2);
+/// A holder must give up a silent server, and find the next, well within a term.
+const HOLDERS_KEEPALIVE: Duration = Duration::from_millis(750);
 /// How long each server has to answer the first probe before the next is asked as well.
 const HEAD_START: Duration = Duration::from_millis(250);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -43,6 +45,15 @@ impl Connection {
     /// Each server comes with its address as the user wrote it.
     pub fn new(servers: Vec<(&str, Endpoint)>, timeout: Duration, metadata: &MetadataMap) -> Self {
         let keepalive = if servers.len() > 1 { BRIEF_KEEPALIVE } else { KEEPALIVE };
+        Self::pinging(servers, timeout, metadata, keepalive)
+    }
+
+    fn pinging(
+        servers: Vec<(&str, Endpoint)>,
+        timeout: Duration,
+        metadata: &MetadataMap,
+        keepalive: Duration,
+    ) -> Self {
         let server = |(address, endpoint)| {
             ServerChannel::new(address, endpoint, keepalive, metadata.clone())
         };
@@ -58,7 +69,7 @@ impl Connection {
     /// Another connection to the same servers, on the current runtime, whose calls never give up.
     pub fn tireless_twin(&self) -> Self {
         let servers = self.servers.iter().map(|it| (&*it.address, it.endpoint.clone())).collect();
-        let twin = Self::new(servers, FOREVER, &self.servers[0].metadata);
+        let twin = Self::pinging(servers, FOREVER, &self.servers[0].metadata, HOLDERS_KEEPALIVE);
         Self { current: self.current.load(Relaxed).into(), ..twin }
     }
 

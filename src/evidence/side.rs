@@ -171,7 +171,7 @@ impl Side {
     pub(super) async fn snapshot(&self) -> Result<Snapshot> {
         match &self.source {
             Source::Served(run) => run.snapshot().await,
-            Source::Stored(it) => it.on_run(|run| run.cut(None, Vec::new())),
+            Source::Stored(it) => it.on_run(cut),
         }
     }
 
@@ -219,10 +219,16 @@ impl Stored {
     }
 }
 
+/// Its keys are exact. The offset of a state that is lent is the mark.
+fn cut(run: &mut RunTransaction) -> Result<Snapshot> {
+    run.expire_all()?;
+    run.cut(None, Vec::new())
+}
+
 fn has_records(run: &mut RunTransaction) -> Result<bool> {
     let (history, one) = (run.get_history(None)?, PageRequest { size: 1, token: String::new() });
     Ok(!(history.attempts.is_empty() && history.others.is_empty())
         || history.history.is_some_and(|it| it.steps > 0)
         || !run.list_audit(None, None, one)?.0.items.is_empty()
-        || run.cut(None, Vec::new())?.key_count() > 0)
+        || cut(run)?.key_count() > 0)
 }

@@ -103,7 +103,12 @@ def test_holders_in_two_languages_go_on_from_a_snapshot_on_another_server(
     other = spare("other")
     endpoints = f"{server.endpoint},{other.endpoint}"
     settings = installed | {"SEEDBANK_ENDPOINT": endpoints, "SEEDBANK_RUN": "job"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+    }
     holder = subprocess.Popen([tmp_path / "holder"], env=settings, **pipes)
     request.addfinalizer(holder.kill)
 
@@ -131,5 +136,6 @@ def test_holders_in_two_languages_go_on_from_a_snapshot_on_another_server(
             held.reserve(1)
     with lease() as held:
         steps(held, 200, 600)
-    holder.stdin.close()
-    assert holder.wait(PATIENCE) == 0
+    assert (holder.communicate(timeout=PATIENCE)[0], holder.returncode) == ("", 0)
+    there = hosted.using(SEEDBANK_ENDPOINT=other.endpoint)
+    assert there.json("generator show --device cuda:0 --run job")["offset"] == str(sum(counts))

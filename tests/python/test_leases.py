@@ -106,7 +106,9 @@ def test_it_is_given_back_before_a_jobs_own_server_stops(tmp_path):
 
 
 def test_a_holder_that_was_paused_is_told_of_the_gap(generator):
-    process = holder("print(lease.reserve(5).offset); input(); print(lease.reserve(5).offset)")
+    # After the pause, the lease has time to come back before the program looks at it.
+    turn = "print(lease.reserve(5).offset)"
+    process = holder(f"import os, time; {turn}; input(); time.sleep(0.3); {turn}; os._exit(0)")
     assert process.stdout.readline() == "0\n"
     os.kill(process.pid, signal.SIGSTOP)
     os.waitid(os.P_PID, process.pid, os.WSTOPPED)

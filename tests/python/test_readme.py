@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import BINARY, ROOT
+from harness import BINARY, ROOT, need
 
 BLOCKS = re.findall(
     r"^```(\w+)\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL
@@ -14,6 +14,7 @@ BLOCKS = re.findall(
 
 
 def test_the_snippets_run_twice(server, tmp_path):
+    need("grpcurl")
     environment = os.environ | {
         "SEEDBANK_ENDPOINT": server.endpoint,
         "PATH": f"{Path(BINARY).parent}:{os.environ['PATH']}",
@@ -36,7 +37,10 @@ def test_the_snippets_run_twice(server, tmp_path):
             for command, expected in re.findall(r"\$ (.*)\n([^$]*)", text):
                 assert shell(command) == expected
         elif language == "python":
-            output_of(sys.executable, "-c", text, env=os.environ)
+            # A trainer hosts its own server.
+            output_of(
+                sys.executable, "-c", text, env=os.environ if "Trainer" in text else environment
+            )
         elif language == "rust":
             assert text in re.sub(r"(?m)^ +", "", (ROOT / "examples/worker.rs").read_text())
             printed = output_of("cargo", "run", "--quiet", "--example", "worker", cwd=ROOT)

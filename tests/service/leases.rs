@@ -1,9 +1,11 @@
 //! Leases, beside other callers and over a network that fails. `crashes.rs` kills their server.
 
+use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use rand_mt::Mt64;
 use rustix::process::Signal;
 use seedbank::ErrorKind::*;
@@ -14,6 +16,9 @@ use seedbank::{
 };
 use tokio::time::{sleep, timeout};
 
+use crate::access::{secret, with_tokens};
+use crate::grpc::pb::generator_service_client::GeneratorServiceClient;
+use crate::grpc::pb::{self, generator_id::Kind};
 use crate::harness::*;
 use crate::proxy::Proxy;
 
@@ -205,6 +210,60 @@ async fn a_server_that_is_away_for_longer_than_the_term_costs_no_offset() {
     server.resume();
     assert_eq!(generator_at(&server.address).await.reserve(1).await.unwrap().offset, next);
     assert_eq!((lease.skipped(), server.metric(EXPIRIES)), (0, 0.0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_holder_leaves_a_silent_way_to_the_server_within_its_term() {
+    let server = Server::start();
+    let proxy = Proxy::to(&server.address).await;
+    let holder = generator_at(&format!("{},{}", proxy.address, server.address)).await;
+    let lease = holder.lease().await.unwrap();
+    lease.reserve(10).await.unwrap();
+    proxy.hold(Some(""));
+    assert_eq!(generator_at(&server.address).await.reserve(1).await.unwrap().offset, 10);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_release_that_is_refused_says_so() {
+    let server = Server::with(with_tokens(), "--tokens tokens.toml");
+    let client = Client::builder().token(secret("job")).connect(&server.address).await.unwrap();
+    let generator = client.run("exp").unwrap().default_generator(device("cpu", ""));
+    let lease = generator.lease().await.unwrap();
+    let tokens = fs::read_to_string(server.path("tokens.toml")).unwrap();
+    fs::write(server.path("tokens.toml"), tokens.replace("job-", "new-")).unwrap();
+    server.signal(Signal::HUP);
+    eventually(async || client.list_runs().await.is_err()).await;
+    assert_refused(lease.release().await, Unauthenticated, "not given back");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_streams_messages_keep_their_order_while_one_waits_for_a_lease() {
+    let server = Server::start();
+    let lease = generator_at(&server.address).await.lease().await.unwrap();
+    lease.reserve(10).await.unwrap();
+    let generator = Some(pb::GeneratorId { kind: Some(Kind::Name("g".into())), state_index: None });
+    let requests = vec![pb::ReservationRequest { generator, count: 1, ..Default::default() }];
+    let message = pb::ReserveStreamRequest { run: "job".into(), requests, ..Default::default() };
+    let mut client = GeneratorServiceClient::new(server.channel().await);
+    let replies = client.reserve_stream(stream::repeat(message).take(100)).await.unwrap();
+    let offset = |mut reply: pb::ReserveStreamResponse| match reply.results.remove(0).result {
+        Some(pb::reservation_result::Result::Reservation(range)) => range.offset(),
+        other => panic!("{other:?}"),
+    };
+    let offsets: Vec<_> = replies.into_inner().map(|it| offset(it.unwrap())).collect().await;
+    assert!(offsets.into_iter().eq(10..110));
+}
+
+#[tokio::test]
+async fn a_store_with_a_lease_that_is_still_open_can_be_read_without_its_server() {
+    let mut server = Server::embedded();
+    let generator = generator_at(&server.address).await;
+    generator.reserve(Reserve::new(1).key("step0/slot0")).await.unwrap();
+    let lease = generator.lease().await.unwrap();
+    lease.reserve(10).await.unwrap();
+    server.stop(Signal::KILL);
+    server.cli("verify data").success();
+    assert_eq!(server.json("diff ./data ./data")["result"], "equal");
 }
 
 #[tokio::test(flavor = "multi_thread")]

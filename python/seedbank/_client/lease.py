@@ -67,7 +67,7 @@ class Lease:
                 raise
             self._follow_the_restore(loan)
             return self.reserve(count, alignment=alignment)
-        loan.warn_of_gaps()
+        _warn_of_gaps(loan.lease)
         return reservation
 
     def _follow_the_restore(self, stale: _Loan) -> None:
@@ -88,26 +88,26 @@ class _Loan:
     def __init__(self, connection: Connection, id: GeneratorId) -> None:
         self.incarnation = connection.server.incarnation
         self.lease = connection.generators.lease(id, Reservation)
-        self._skipped = 0
         # This runs before a job's own server stops, and also when a child of multiprocessing ends.
         self._at_exit = multiprocessing.util.Finalize(self, _part, (self.lease,), exitpriority=20)
 
     def end(self) -> None:
         self._at_exit.cancel()
         self.lease.release(None)
-        self.warn_of_gaps()
-
-    def warn_of_gaps(self) -> None:
-        before, self._skipped = self._skipped, self.lease.skipped
-        if self._skipped > before:
-            warn(
-                f"{self._skipped - before} offsets were skipped, since this process was paused or "
-                "cut off for three seconds while another needed its lease; none was handed out twice"
-            )
+        _warn_of_gaps(self.lease)
 
 
 def _part(lease: _native.Lease) -> None:
     try:
         lease.release(PARTING_SECONDS)
     except SeedbankError as cause:
-        warn(f"a lease was not given back, so its unused offsets will be skipped: {cause}")
+        warn(f"the unused offsets of a lease may be skipped: {cause}")
+    _warn_of_gaps(lease)
+
+
+def _warn_of_gaps(lease: _native.Lease) -> None:
+    if skipped := lease.newly_skipped():
+        warn(
+            f"{skipped} offsets were skipped, since this process was paused or cut off for three "
+            "seconds while another needed its lease; none was handed out twice"
+        )

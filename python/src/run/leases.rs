@@ -1,5 +1,6 @@
 //! A lease, and its reservations without a detour through Python.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use pyo3::intern;
@@ -16,6 +17,8 @@ use crate::state::Id;
 #[pyclass(frozen, module = "seedbank._native")]
 pub struct Lease {
     lease: seedbank::Lease,
+    /// The skipped offsets that the program has been told of.
+    reported: AtomicU64,
     /// `seedbank.Reservation`, and `object.__new__`.
     class: Py<PyType>,
     allocate: Py<PyAny>,
@@ -26,13 +29,13 @@ impl Run {
     fn lease(&self, py: Python<'_>, id: Id, result: Bound<'_, PyType>) -> Result<Lease> {
         let allocate = result.getattr("__new__")?.unbind();
         let lease = wait(py, self.generator(py, id)?.lease())?;
-        Ok(Lease { lease, class: result.unbind(), allocate })
+        Ok(Lease { lease, reported: 0.into(), class: result.unbind(), allocate })
     }
 }
 
 #[pymethods]
 impl Lease {
-    /// Gives `None` if it would have to wait, and for numbers that `reserve` has to explain.
+    /// Gives `None` if it would have to wait, and if there is a gap or a bad number to explain.
     fn try_reserve<'py>(
         &self,
         count: &Bound<'py, PyAny>,
@@ -41,6 +44,9 @@ impl Lease {
         let (Ok(wanted), Ok(alignment)) = (count.extract(), alignment.extract()) else {
             return Ok(None);
         };
+        if self.lease.skipped() > self.reported.load(Relaxed) {
+            return Ok(None);
+        }
         let range = self.lease.try_reserve(&Reserve::new(wanted).alignment(alignment));
         range.map(|it| self.instance(count.py(), it)).transpose()
     }
@@ -64,9 +70,10 @@ impl Lease {
         Ok(outcome.map_err(silence)??)
     }
 
-    #[getter]
-    fn skipped(&self) -> u64 {
-        self.lease.skipped()
+    /// The offsets that have been skipped since this was last asked.
+    fn newly_skipped(&self) -> u64 {
+        let skipped = self.lease.skipped();
+        skipped.saturating_sub(self.reported.fetch_max(skipped, Relaxed))
     }
 
     #[getter]

@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use super::RunTransaction;
-use super::records::{Counter, ExpiredLeases, Lease, LeaseCount};
+use super::records::{Counter, ExpiredLeases, Expiry, Lease, LeaseCount};
 use super::row_key::{Rest, RowKey};
 use crate::base::error::{Result, ensure};
 use crate::model::{GeneratorId, GeneratorKind, Reservation};
@@ -122,17 +122,24 @@ impl RunTransaction<'_, '_> {
     pub fn expire(&mut self, lease: u64) -> Result<Option<Expired>> {
         let lent = self.lent_state(lease)?;
         self.forget_lease(lease)?;
-        let Some((row, counter, Lease { state, .. })) = lent else { return Ok(None) };
-        let (mark, mut ids) = (counter.offset, self.expired_leases()?);
+        let Some((row, counter, Lease { state, start })) = lent else { return Ok(None) };
+        let (mark, mut all) = (counter.offset, self.expiries()?);
         self.txn.put(&row, &Counter { lease: 0, ..counter });
-        ids.push(lease);
-        ids.drain(..ids.len().saturating_sub(EXPIRIES_REMEMBERED));
-        self.txn.put(&self.row, &ExpiredLeases { ids });
+        all.push(Expiry { lease, start, mark });
+        all.drain(..all.len().saturating_sub(EXPIRIES_REMEMBERED));
+        self.txn.put(&self.row, &ExpiredLeases { all });
         Ok(Some(Expired { generator: Rest::new(state).generator()?, mark }))
     }
 
-    pub fn has_expired(&self, lease: u64) -> Result<bool> {
-        Ok(self.expired_leases()?.contains(&lease))
+    /// For a copy of the records, which no holder will answer.
+    pub fn expire_all(&mut self) -> Result<()> {
+        self.leases()?.into_iter().try_for_each(|lease| self.expire(lease).map(drop))
+    }
+
+    /// How many offsets the lease's expiry has skipped, given where its holder had stopped.
+    pub fn skipped(&self, lease: u64, offset: Option<u64>) -> Result<u64> {
+        let expiry = self.expiries()?.into_iter().find(|it| it.lease == lease);
+        Ok(expiry.map_or(0, |it| it.mark.saturating_sub(offset.unwrap_or(it.start))))
     }
 
     /// Reads a counter whose offset matters. If it is lent, the command goes on with the mark, so
@@ -182,8 +189,8 @@ impl RunTransaction<'_, '_> {
         Ok(())
     }
 
-    fn expired_leases(&self) -> Result<Vec<u64>> {
-        Ok(self.txn.get::<ExpiredLeases>(&self.row)?.unwrap_or_default().ids)
+    fn expiries(&self) -> Result<Vec<Expiry>> {
+        Ok(self.txn.get::<ExpiredLeases>(&self.row)?.unwrap_or_default().all)
     }
 
     fn lease_count(&self) -> Result<u64> {

@@ -160,8 +160,18 @@ pub struct LeaseCount {
 #[derive(Message)]
 pub struct ExpiredLeases {
     /// The oldest is first.
-    #[prost(fixed64, repeated, tag = "1")]
-    pub ids: Vec<u64>,
+    #[prost(message, repeated, tag = "1")]
+    pub all: Vec<Expiry>,
+}
+
+#[derive(Message)]
+pub struct Expiry {
+    #[prost(fixed64, tag = "1")]
+    pub lease: u64,
+    #[prost(uint64, tag = "2")]
+    pub start: u64,
+    #[prost(uint64, tag = "3")]
+    pub mark: u64,
 }
 
 /// As its state. Absent while the engine is as the state's seed makes it.

@@ -25,7 +25,7 @@ impl Bank<'_> {
 
 impl RunTransaction<'_, '_> {
     fn verify(&mut self) -> Result<Verified> {
-        self.leases()?.into_iter().try_for_each(|lease| self.expire(lease).map(drop))?;
+        self.expire_all()?;
         let (info, cut) = (self.info()?, self.cut(None, Vec::new())?);
         cut.validate()?;
         let labels = self.txn.scan::<Label>(&self.row)?;

@@ -5,7 +5,7 @@
 //! of `lease.proto` on a simulated clock. The model is a generator that knows no leases: every range,
 //! whoever hands it out, must be its next. Only an expiry moves it on, and then to the mark.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use rand_mt::Mt64;
@@ -106,7 +106,8 @@ struct World {
     /// The model's seed and offset, now and in each snapshot.
     model: (u64, u64),
     snapshots: Vec<(u64, u64)>,
-    expired: BTreeSet<u64>,
+    /// The offsets that the model has skipped for each lease.
+    gaps: BTreeMap<u64, u64>,
     tally: Tally,
 }
 
@@ -114,7 +115,7 @@ impl World {
     fn new(seed: u64, blank: &Disk, tally: Tally) -> Self {
         let disk = blank.after_kill();
         let (now, skew, recalls, waiting, holders, requests) = Default::default();
-        let (replies, model, snapshots, expired) = Default::default();
+        let (replies, model, snapshots, gaps) = Default::default();
         let (random, store) = (Mt64::new(seed), disk.open().unwrap());
         let mut world = Self {
             random,
@@ -129,7 +130,7 @@ impl World {
             replies,
             model,
             snapshots,
-            expired,
+            gaps,
             tally,
         };
         world.commit(|run| run.create_named("g".into(), 0, false)).unwrap();
@@ -234,8 +235,8 @@ impl World {
             Ask::Release { lease, offset } => {
                 let was_recalled = self.recalls.remove(&lease).is_some();
                 self.commit(|run| run.release(lease, Some(offset), was_recalled)).unwrap();
-                let has_expired = self.commit(|run| run.has_expired(lease)).unwrap();
-                assert_eq!(has_expired, self.expired.contains(&lease));
+                let skipped = self.commit(|run| run.skipped(lease, Some(offset))).unwrap();
+                assert_eq!(skipped, self.gaps.get(&lease).copied().unwrap_or(0));
                 self.tally.given_back += u64::from(was_recalled);
                 Reply::Over
             }
@@ -309,7 +310,7 @@ impl World {
             (Call::Snapshot(_), _) => self.snapshots.push(self.model),
             (Call::Restore(number), _) => {
                 self.model = self.snapshots[number as usize];
-                self.expired.clear();
+                self.gaps.clear();
                 self.tally.restores += 1;
             }
         }
@@ -321,8 +322,8 @@ impl World {
         for (lease, _) in overdue {
             if let Some(expired) = self.commit(|run| run.expire(lease)).unwrap() {
                 assert!(expired.mark >= self.model.1, "an expiry has rewound the state");
+                self.gaps.insert(lease, expired.mark - self.model.1);
                 self.model.1 = expired.mark;
-                self.expired.insert(lease);
                 self.tally.expired += 1;
             }
         }

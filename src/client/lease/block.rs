@@ -107,10 +107,6 @@ impl Block {
         self.cursor.load(Relaxed).wrapping_add(self.shift.load(Relaxed))
     }
 
-    pub fn mark(&self) -> u64 {
-        self.mark.load(Relaxed)
-    }
-
     pub fn is_low(&self) -> bool {
         self.position() > self.low_water.load(Relaxed)
     }

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use super::block::{Block, Moment};
 use super::pace::Pace;
 use crate::base::entropy;
-use crate::base::error::Result;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::client::Generator;
 use crate::client::background::Background;
 use crate::client::caller::Caller;
@@ -29,12 +29,14 @@ const TRUSTED_PART: f64 = 0.9;
 /// Dropping it tells the waiter to make an ordinary call.
 pub type Answer = oneshot::Sender<Reservation>;
 
+/// It is called once the state is back, or with the reason why it is not.
+pub type Parting = Box<dyn FnOnce(Result<()>) + Send>;
+
 pub enum Errand {
     /// The first lease, whose refusal the program is told of.
     Acquire(oneshot::Sender<Result<()>>),
     Reserve(Waiter),
-    /// It is called, or dropped, once the state is back.
-    Release(Box<dyn FnOnce() + Send>),
+    Release(Parting),
 }
 
 pub struct Waiter {
@@ -57,9 +59,11 @@ pub struct Keeper {
     errands: mpsc::UnboundedReceiver<Errand>,
     first: Option<oneshot::Sender<Result<()>>>,
     waiters: VecDeque<Waiter>,
-    parting: Option<Box<dyn FnOnce() + Send>>,
+    parting: Option<Parting>,
     /// The last lease, until the server has heard of its end.
-    stopped: Option<Stopped>,
+    stopped: Option<pb::LeaseEnd>,
+    /// Why the server would not hear of an end, which it will then take for a death.
+    refusal: Option<Error>,
     pace: Pace,
     /// The offsets that were taken from earlier leases.
     used: u64,
@@ -70,12 +74,6 @@ struct Loan {
     id: u64,
     start: u64,
     term: Duration,
-}
-
-struct Stopped {
-    end: pb::LeaseEnd,
-    /// The offsets that an expiry has skipped.
-    unused: u64,
 }
 
 impl Shared {
@@ -91,7 +89,7 @@ impl Keeper {
         background: Arc<Background>,
     ) -> (Arc<Shared>, mpsc::UnboundedSender<Errand>) {
         let (shared, (sender, errands)) = (Arc::<Shared>::default(), mpsc::unbounded_channel());
-        let (first, waiters, parting, stopped, used) = Default::default();
+        let (first, waiters, parting, stopped, refusal, used) = Default::default();
         let keeper = Self {
             caller: Arc::new(generator.run.caller.over(background.connection.clone())),
             generator: generator.id().into(),
@@ -101,6 +99,7 @@ impl Keeper {
             waiters,
             parting,
             stopped,
+            refusal,
             pace: Pace::new(),
             used,
         };
@@ -139,7 +138,9 @@ impl Keeper {
         self.waiters.clear();
         self.give_back().await;
         self.caller.close().await;
-        self.parting.take().into_iter().for_each(|done| done());
+        if let Some(done) = self.parting {
+            done(self.refusal.map_or(Ok(()), Err));
+        }
     }
 
     async fn take_errand(&mut self) {
@@ -147,7 +148,7 @@ impl Keeper {
             Some(Errand::Acquire(answer)) => self.first = Some(answer),
             Some(Errand::Reserve(waiter)) => self.waiters.push_back(waiter),
             Some(Errand::Release(done)) => self.parting = Some(done),
-            None => self.parting = Some(Box::new(|| ())),
+            None => self.parting = Some(Box::new(drop)),
         }
     }
 
@@ -158,11 +159,11 @@ impl Keeper {
             generator: Some(self.generator.clone()),
             lease: id,
             count: self.wanted(),
-            previous: self.stopped.as_ref().map(|it| it.end),
+            previous: self.stopped,
             ..Default::default()
         };
         let outcome = self.caller.call(request).await.and_then(|reply| {
-            self.settle(reply.previous_has_expired);
+            self.settle(reply.skipped);
             Ok((reply.block.map(Reservation::try_from).transpose()?, reply))
         });
         let first = self.first.take();
@@ -184,8 +185,7 @@ impl Keeper {
             Err(cause) => {
                 // After some errors, the call may have taken effect.
                 self.give_back().await;
-                self.stopped =
-                    Some(Stopped { end: pb::LeaseEnd { lease: id, offset: None }, unused: 0 });
+                self.stopped = Some(pb::LeaseEnd { lease: id, offset: None });
                 self.give_back().await;
                 tell(Err(cause));
                 self.waiters.clear();
@@ -238,10 +238,9 @@ impl Keeper {
                 () = block.running_low.notified() => {}
             }
         }
-        let (mark, offset) = (block.mark(), block.stop());
+        let offset = block.stop();
         self.used = self.used.wrapping_add(offset - loan.start);
-        let end = pb::LeaseEnd { lease: loan.id, offset: Some(offset) };
-        self.stopped = Some(Stopped { end, unused: mark - offset });
+        self.stopped = Some(pb::LeaseEnd { lease: loan.id, offset: Some(offset) });
         offset != positions[0]
     }
 
@@ -276,19 +275,23 @@ impl Keeper {
         needs.fold(self.pace.block_size, u64::saturating_add)
     }
 
-    /// A refusal is final: it means that the run has been restored, or that the token is gone.
     async fn give_back(&mut self) {
-        if let Some(Stopped { end, .. }) = self.stopped {
-            let request = pb::ReleaseLeaseRequest { end: Some(end), ..Default::default() };
-            let reply = self.caller.call(request).await;
-            self.settle(reply.is_ok_and(|it| it.has_expired));
+        let Some(end) = self.stopped.take() else { return };
+        match self
+            .caller
+            .call(pb::ReleaseLeaseRequest { end: Some(end), ..Default::default() })
+            .await
+        {
+            Ok(reply) => self.settle(reply.skipped),
+            // A restore has ended the lease, or it was never granted.
+            Err(cause) if cause.kind() == ErrorKind::StaleIncarnation || end.offset.is_none() => {}
+            Err(cause) => self.refusal = Some(cause.within("the lease was not given back")),
         }
     }
 
-    fn settle(&mut self, has_expired: bool) {
-        if let Some(Stopped { unused, .. }) = self.stopped.take().filter(|_| has_expired) {
-            self.shared.skipped.fetch_add(unused, Relaxed);
-        }
+    fn settle(&mut self, skipped: u64) {
+        self.stopped = None;
+        self.shared.skipped.fetch_add(skipped, Relaxed);
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{fmt, mem};
 
 use forkguard::atfork::Guard;
+use futures_util::future::BoxFuture;
 use keeper::{Answer, Errand, Keeper, Shared};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -70,8 +71,7 @@ impl Lease {
         let request = request.into();
         match self.try_reserve(&request) {
             Some(range) => Ok(range),
-            // Boxed, or every reservation would carry room for this rare one.
-            None => Box::pin(self.reserve_slowly(request)).await,
+            None => self.out_of_line(request).await,
         }
     }
 
@@ -89,11 +89,12 @@ impl Lease {
     /// are ordinary calls.
     pub async fn release(&self) -> Result<()> {
         self.check_process()?;
-        let parting = |done: oneshot::Sender<()>| Errand::Release(Box::new(|| _ = done.send(())));
-        self.ask(parting).await.map(drop)
+        let parting = |done: oneshot::Sender<_>| Errand::Release(Box::new(|it| _ = done.send(it)));
+        self.ask(parting).await?.unwrap_or(Ok(()))
     }
 
     /// How many offsets have been skipped because this holder answered a recall too late.
+    #[inline]
     pub fn skipped(&self) -> u64 {
         self.0.shared.skipped.load(Relaxed)
     }
@@ -102,6 +103,13 @@ impl Lease {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         self.0.process.clone().detected_fork()
+    }
+
+    /// Keeps the rare case out of the code and the future of every reservation.
+    #[cold]
+    #[inline(never)]
+    fn out_of_line(&self, request: Reserve) -> BoxFuture<'_, Result<Reservation>> {
+        Box::pin(self.reserve_slowly(request))
     }
 
     async fn reserve_slowly(&self, request: Reserve) -> Result<Reservation> {
@@ -157,7 +165,7 @@ impl Drop for Lease {
 impl Drop for Holder {
     fn drop(&mut self) {
         let (done, parted) = std::sync::mpsc::channel();
-        _ = self.errands.send(Errand::Release(Box::new(move || _ = done.send(()))));
+        _ = self.errands.send(Errand::Release(Box::new(move |it| _ = done.send(it))));
         _ = parted.recv_timeout(PARTING);
     }
 }

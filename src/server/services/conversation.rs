@@ -8,7 +8,7 @@ use std::time::Instant;
 use futures_util::future::{BoxFuture, Either, FutureExt};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use prost::Message;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status, Streaming};
@@ -50,6 +50,7 @@ struct Answer {
 struct Queue {
     call: Call,
     put_off: AtomicUsize,
+    has_moved: Notify,
 }
 
 struct Conversation {
@@ -103,9 +104,13 @@ async fn read(
     mut turn: oneshot::Sender<Answer>,
 ) -> Result<(), Status> {
     let (room, mut relay) = (Arc::new(Semaphore::new(STREAM_BYTES)), Relay::default());
-    let queue = Arc::new(Queue { call: call.clone(), put_off: 0.into() });
+    let queue = Arc::new(Queue { call: call.clone(), put_off: 0.into(), has_moved: Notify::new() });
     while let Some(request) = messages.message().await? {
         let started = Instant::now();
+        // Or a caller that always has two in flight would never again have them share a commit.
+        while queue.put_off.load(SeqCst) > 0 {
+            queue.has_moved.notified().await;
+        }
         let bytes = request.encoded_len().clamp(STREAM_BYTES / STREAM_DEPTH, STREAM_BYTES) as u32;
         let _room = room.clone().acquire_many_owned(bytes).await.expect("it is never closed");
         let place = call.locate(&request.run).await;
@@ -148,6 +153,7 @@ impl Queue {
             let later = async move {
                 let outcome = queue.call.see_through(&at, outcome).await;
                 queue.put_off.fetch_sub(1, SeqCst);
+                queue.has_moved.notify_one();
                 outcome.map(|(reply, _)| reply)
             };
             Either::Right(later.boxed())

@@ -63,10 +63,9 @@ impl LeaseService for Service {
 }
 
 fn lend(run: &mut RunTransaction, request: AcquireLeaseRequest) -> Result<AcquireLeaseResponse> {
-    let (id, left_at) =
-        (generator_id(request.generator)?, request.previous.and_then(|it| it.offset));
-    let previous_has_expired = run.has_expired(request.previous.unwrap_or_default().lease)?;
-    let blank = AcquireLeaseResponse { previous_has_expired, ..Default::default() };
+    let LeaseEnd { lease: previous, offset: left_at } = request.previous.unwrap_or_default();
+    let (id, skipped) = (generator_id(request.generator)?, run.skipped(previous, left_at)?);
+    let blank = AcquireLeaseResponse { skipped, ..Default::default() };
     Ok(match run.lend(&id, request.lease, request.count, left_at)? {
         Offer::Granted(block) => {
             AcquireLeaseResponse { block: Some(block.into()), term_ms: TERM_MS, ..blank }
@@ -94,7 +93,7 @@ async fn release(
     let was_recalled = news.recalled.is_cancelled();
     let command = move |run: &mut RunTransaction, _| {
         run.release(lease, offset, was_recalled)?;
-        Ok(ReleaseLeaseResponse { has_expired: run.has_expired(lease)?, ..Default::default() })
+        Ok(ReleaseLeaseResponse { skipped: run.skipped(lease, offset)?, ..Default::default() })
     };
     let reply = call.command_at(committer, Pace::Quick, request, command).await?;
     // If the holder hangs up before this, its retry says so.

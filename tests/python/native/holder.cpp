@@ -7,7 +7,8 @@
 #include "generator.h"
 
 int main() {
-  std::optional<Generator> generator(std::in_place, 1234, "cuda:0");
+  // As in Paddle, it is destroyed only at exit.
+  static std::optional<Generator> generator(std::in_place, 1234, "cuda:0");
   for (uint64_t count; std::cin >> count;) {
     std::pair<uint64_t, uint64_t> range;
     try {
