@@ -55,7 +55,7 @@ def pairs(endpoint: str, peer: redis.Redis) -> Iterator[tuple[str, Call, Call]]:
     )
     generator.delete()
 
-    for count in (1, 200):
+    for count in (1, 100):
         run = seedbank.join(f"private{count}", 7, endpoint=endpoint)
         private = [np.random.RandomState(it) for it in range(count)]
         for number, it in enumerate(private):

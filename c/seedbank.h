@@ -47,6 +47,8 @@ typedef enum seedbank_status {
   SEEDBANK_IO = 13,
   // Anything else.
   SEEDBANK_INTERNAL = 14,
+  // The run has come from a backup, and has been neither restored nor skipped ahead since.
+  SEEDBANK_RUN_FENCED = 15,
 } seedbank_status;
 
 // A generator on the server.

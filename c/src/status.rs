@@ -42,6 +42,8 @@ pub enum Status {
     SeedbankIo = 13,
     /// Anything else.
     SeedbankInternal = 14,
+    /// The run has come from a backup, and has been neither restored nor skipped ahead since.
+    SeedbankRunFenced = 15,
 }
 
 pub struct Failure(pub Status, pub String);

@@ -291,10 +291,13 @@ class Run(Streams):
         self._root_seed.value = root_seed
         return undo_label
 
-    def delete(self) -> None:
-        """Removes the run from the server, with its snapshots and its audit."""
+    def delete(self, *, purge: bool = False) -> None:
+        """Removes the run from the server, with its snapshots and its audit.
+
+        The server keeps a copy for a week, for `seedbank run undelete`, unless `purge` is set.
+        """
         self._connection.flush_what_can_be()
-        self._server.delete()
+        self._server.delete(purge)
 
     @property
     def _server(self) -> _native.Run:

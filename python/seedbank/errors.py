@@ -113,6 +113,7 @@ _CLASSES: dict[str, type[SeedbankError]] = {
     "INVALID_SNAPSHOT": CheckpointError,
     "KEY_RETIRED": NotFoundError,
     "OUT_OF_RANGE": LimitError,
+    "RUN_FENCED": CheckpointError,
     "SESSION_EXPIRED": UnavailableError,
     "UNAUTHENTICATED": AccessError,
 }

@@ -26,7 +26,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// A value is missing, malformed or too long.
     InvalidArgument,
-    /// A snapshot is truncated, altered or from a newer format.
+    /// A snapshot or a backup is truncated, altered or from a newer format.
     InvalidSnapshot,
     /// There is no such run, generator, state, key or snapshot.
     NotFound,
@@ -37,6 +37,8 @@ pub enum ErrorKind {
     OutOfRange,
     /// The run was restored or deleted after the caller joined it.
     StaleIncarnation,
+    /// The run has come from a backup, and has been neither restored nor skipped ahead since.
+    RunFenced,
     /// The key is under a retired prefix.
     KeyRetired,
     /// The server no longer knows whether an earlier attempt at the call took effect.
@@ -87,6 +89,12 @@ impl Error {
     /// Why the call failed.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+}
+
+impl From<std::convert::Infallible> for Error {
+    fn from(never: std::convert::Infallible) -> Self {
+        match never {}
     }
 }
 

@@ -39,6 +39,17 @@ pub const SNAPSHOT_FILE_BYTES: usize = 1 << 30;
 /// Snapshots of what a restore overwrote, per run.
 pub const UNDO_SNAPSHOTS: u64 = 5;
 
+pub const DELETED_RUNS_KEPT: Duration = Duration::from_hours(7 * 24);
+/// A delete holds its copy in memory.
+pub const DELETED_RUN_BYTES: u64 = 2 << 30;
+pub const DELETED_RUNS_PER_NAME: usize = 100;
+/// How long the pieces of an unfinished `backup restore` are kept.
+pub const UPLOADS_KEPT: Duration = Duration::from_hours(1);
+/// Runs that are being read for backups. Each keeps the store's records as they were.
+pub const EXPORTS: usize = 8;
+/// A run has one ring of events for itself, and one for its generators.
+pub const EVENTS_PER_RING: u64 = 500;
+
 pub const SESSIONS_PER_RUN: u64 = 100_000;
 /// Names that have sessions, which come before a run's first write and outlive its delete.
 pub const NAMES_WITH_SESSIONS: usize = 2 * RUNS;

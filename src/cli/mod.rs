@@ -1,11 +1,14 @@
 //! The `seedbank` command. This module is its entry point, and no part of the library's API.
 
+mod activity;
 mod array_output;
+mod backup;
 mod bench;
 mod config;
 mod devices;
 mod diff;
 mod dry_run;
+mod events;
 mod fill;
 mod generator;
 mod health;
@@ -23,6 +26,7 @@ mod signals;
 mod snapshot;
 mod state;
 mod state_file;
+mod stdio;
 mod steps;
 mod target;
 mod top;
@@ -32,7 +36,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::thread;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use output::{Format, Report};
 use remote::Remote;
 
@@ -40,7 +45,7 @@ use crate::base::error::{ErrorKind, Result, error};
 
 const EXIT_CODES: &str = "\
 Exit codes:
-  0  success                      5  stale incarnation, retired key or expired session
+  0  success                      5  stale or fenced run, retired key, expired session
   1  snapshots or runs differ     6  offset, device index or limit exceeded
   2  bad arguments or input       7  server unreachable
   3  not found                    8  data directory damaged or in use
@@ -64,7 +69,7 @@ struct Cli {
 enum Command {
     /// Run the service
     Serve(Box<serve::Args>),
-    /// List, show and delete runs
+    /// List, show, delete and undelete runs
     #[command(subcommand)]
     Run(run::Command),
     /// Create, inspect, draw from and delete generators
@@ -90,6 +95,11 @@ enum Command {
     /// Save, restore, inspect and compare whole runs
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Save all runs to one file, and restore them on an empty server
+    #[command(subcommand)]
+    Backup(backup::Command),
+    /// Show who has reseeded, restored or deleted what
+    Events(events::Args),
     /// Find where two runs first differ, and why
     #[command(after_help = diff::EXIT_CODES)]
     Diff(diff::Args),
@@ -102,7 +112,7 @@ enum Command {
     #[command(after_help = diff::EXIT_CODES)]
     Replay(dry_run::ReplayArgs),
     /// Succeed if a server is serving. This needs no token
-    Health,
+    Health(health::Args),
     /// Watch runs and generators, with their offsets and rates
     Top(top::Args),
     /// Measure how fast the server hands out reservations
@@ -142,7 +152,11 @@ fn parse(mut arguments: Vec<OsString>) -> Result<Result<Cli, clap::Error>> {
             arguments.extend(config::flags(file, serve, given)?);
         }
     }
-    Ok(Cli::try_parse_from(arguments))
+    Ok(definition.try_get_matches_from(arguments).and_then(|matches| {
+        let mut cli = Cli::from_arg_matches(&matches)?;
+        cli.remote.is_run_inherited = matches.value_source("run") == Some(ValueSource::EnvVariable);
+        Ok(cli)
+    }))
 }
 
 fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
@@ -190,11 +204,13 @@ async fn dispatch(command: Command, remote: &mut Remote, format: Format) -> Resu
         Command::State(command) => state::execute(command, remote).await,
         Command::Node(command) => node::execute(command, remote).await,
         Command::Snapshot(command) => snapshot::execute(command, remote).await,
+        Command::Backup(command) => backup::execute(command, remote).await,
+        Command::Events(args) => events::execute(args, remote, format).await,
         Command::Diff(args) => Ok(diff::execute(args, remote).await),
         Command::Steps(args) => steps::execute(args, remote).await,
         Command::Check(args) => Ok(diff::or_failure(dry_run::check(args).await)),
         Command::Replay(args) => Ok(diff::or_failure(dry_run::replay(args, remote).await)),
-        Command::Health => health::execute(remote).await,
+        Command::Health(args) => health::execute(args, remote).await,
         Command::Top(args) => top::execute(args, remote, format).await,
         Command::Bench(args) => bench::execute(args, remote).await,
         Command::Verify(args) => verify::execute(args),
@@ -211,7 +227,10 @@ fn exit_code(kind: ErrorKind) -> u8 {
         ErrorKind::InvalidArgument | ErrorKind::InvalidSnapshot => 2,
         ErrorKind::NotFound => 3,
         ErrorKind::AlreadyExists => 4,
-        ErrorKind::StaleIncarnation | ErrorKind::KeyRetired | ErrorKind::SessionExpired => 5,
+        ErrorKind::StaleIncarnation
+        | ErrorKind::RunFenced
+        | ErrorKind::KeyRetired
+        | ErrorKind::SessionExpired => 5,
         ErrorKind::OutOfRange | ErrorKind::LimitExceeded => 6,
         ErrorKind::Unavailable | ErrorKind::Overloaded => 7,
         ErrorKind::Unauthenticated | ErrorKind::PermissionDenied => 10,

@@ -12,6 +12,7 @@ use unicode_properties::{GeneralCategory, UnicodeGeneralCategory};
 use crate::base::error::{Result, error};
 use crate::client::Run;
 use crate::model::{GeneratorId, GeneratorInfo, GeneratorKind};
+use crate::wire;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -125,6 +126,11 @@ pub fn time(time: SystemTime) -> String {
     format!("{:.0}", Timestamp::try_from(time).unwrap_or_default())
 }
 
+/// Null if the server has not said.
+pub fn timestamp(field: Option<prost_types::Timestamp>) -> Value {
+    wire::system_time(field).ok().map(time).into()
+}
+
 /// The fields that say which generator is meant, followed by those of `more`.
 pub fn about(id: Option<&GeneratorId>, more: Value) -> Value {
     let fields = match id.map(|id| &id.kind) {
@@ -172,6 +178,12 @@ pub fn tables(fields: &Value) -> String {
     single.into_iter().chain(lists).collect::<Vec<_>>().join("\n")
 }
 
+/// One row on its own, for a command that prints rows as they come.
+pub fn line(fields: &Value) -> String {
+    let cells = fields.as_object().into_iter().flatten().map(|(_, value)| cell_or_dash(value));
+    cells.collect::<Vec<_>>().join("  ") + "\n"
+}
+
 fn list(items: &[Value]) -> String {
     let Some(first) = items[0].as_object() else {
         return items.iter().map(|item| cell(item) + "\n").collect();
@@ -181,11 +193,14 @@ fn list(items: &[Value]) -> String {
     let mut table = Table::new();
     table.set_header(columns.iter().map(|name| name.replace('_', " ").to_uppercase()));
     for item in items {
-        // A dash keeps the columns countable for awk.
-        let cells = columns.iter().map(|&name| cell(&item[name]));
-        table.add_row(cells.map(|text| if text.is_empty() { "-".to_owned() } else { text }));
+        table.add_row(columns.iter().map(|&name| cell_or_dash(&item[name])));
     }
     draw(table)
+}
+
+/// A dash keeps the columns countable for awk.
+fn cell_or_dash(value: &Value) -> String {
+    Some(cell(value)).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
 }
 
 fn cell(value: &Value) -> String {

@@ -21,6 +21,9 @@ pub struct Options {
     /// The run to act on [default: default]
     #[arg(long, global = true, env = "SEEDBANK_RUN")]
     run: Option<String>,
+    /// Whether the variable has named the run, and no flag.
+    #[arg(skip)]
+    pub is_run_inherited: bool,
     /// Fail unless the run is still at this incarnation
     #[arg(long, global = true, value_name = "N", value_parser = number::unsigned)]
     incarnation: Option<u64>,
@@ -77,9 +80,16 @@ impl Remote {
     }
 
     /// The address of a server that is serving. No token is sent, so none can be exposed.
-    pub async fn check_health(&self) -> Result<String> {
-        let builder = self.builder().allow_plaintext();
-        builder.connect(&self.options.endpoint).await?.check_health().await
+    pub async fn check_health(&self, endpoint: &str) -> Result<String> {
+        self.builder().allow_plaintext().connect(endpoint).await?.check_health().await
+    }
+
+    pub fn endpoint(&self) -> &str {
+        &self.options.endpoint
+    }
+
+    pub fn is_run_inherited(&self) -> bool {
+        self.options.is_run_inherited
     }
 
     fn builder(&self) -> ClientBuilder {

@@ -1,27 +1,62 @@
 //! `seedbank run`.
 
-use std::io::{self, IsTerminal};
-
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::output::{self, Report};
 use super::remote::Remote;
+use super::{activity, number, stdio};
 use crate::base::error::{Result, ensure};
+use crate::client::Run;
 use crate::model::RunInfo;
+use crate::model::names::check_name;
+use crate::wire::{pb, required};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the runs on the server
-    List,
-    /// Show a run
+    List {
+        /// List the deleted runs that the server still keeps
+        #[arg(long)]
+        deleted: bool,
+    },
+    /// Show a run, with its clients, its leases and the members that are waiting
     Show(Which),
-    /// Delete a run with its generators and its stored snapshots
+    /// Delete a run with its generators and its stored snapshots, and keep a copy for a week
     Delete {
         #[command(flatten)]
         which: Which,
+        /// Keep no copy
+        #[arg(long)]
+        purge: bool,
         /// Do not ask first. Only a terminal is ever asked
         #[arg(long, short)]
         yes: bool,
+    },
+    /// Bring back a deleted run
+    Undelete {
+        #[command(flatten)]
+        which: Which,
+        /// The one that had this incarnation [default: the one that was deleted last]
+        #[arg(long, value_name = "INCARNATION", value_parser = number::unsigned)]
+        was: Option<u64>,
+    },
+    /// Free the space of deleted runs now, for good
+    Purge {
+        /// The name of the deleted runs. A run that has it now stays
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        name: Option<String>,
+        /// All deleted runs that the token may reach
+        #[arg(long)]
+        all: bool,
+    },
+    /// Move every offset of a run from a backup on, so that it may reserve again
+    Skip {
+        #[command(flatten)]
+        which: Which,
+        /// At least as many offsets as any one generator has handed out since the backup
+        #[arg(long, value_name = "N", value_parser = number::unsigned)]
+        by: u64,
     },
 }
 
@@ -33,30 +68,77 @@ pub struct Which {
 
 pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
     Ok(Report::new(match command {
-        Command::List => {
-            let runs = remote.client().await?.list_runs().await?;
+        Command::List { deleted: false } => {
+            let runs = remote.client().await?.measure_runs().await?;
             json!({ "runs": runs.iter().map(fields).collect::<Value>() })
         }
-        Command::Show(which) => fields(&remote.named_run(which.name).await?.info().await?),
-        Command::Delete { which, yes } => {
+        Command::List { deleted: true } => {
+            let mut runs = remote.client().await?.list_deleted_runs().await?;
+            runs.sort_by_key(|it| {
+                (it.name.clone(), it.deleted_at.map(|it| (it.seconds, it.nanos)))
+            });
+            json!({ "deleted_runs": runs.iter().map(deleted).collect::<Value>() })
+        }
+        Command::Show(which) => show(&remote.named_run(which.name).await?).await?,
+        Command::Delete { which, purge, yes } => {
             let run = remote.named_run(which.name).await?;
-            if !yes && io::stdin().is_terminal() && io::stderr().is_terminal() {
-                confirm_deleting(&run.info().await?)?;
+            if !yes && stdio::can_ask() {
+                confirm_deleting(&run.info().await?, purge)?;
             }
-            run.delete().await?;
-            json!({ "deleted": run.name() })
+            let reply = run.call(pb::DeleteRunRequest { purge, ..Default::default() }).await?;
+            json!({ "deleted": run.name(), "kept_until": output::timestamp(reply.kept_until) })
+        }
+        Command::Undelete { which, was } => {
+            let deleted_incarnation = was.unwrap_or_default();
+            let request = pb::UndeleteRunRequest { deleted_incarnation, ..Default::default() };
+            let reply = remote.named_run(which.name).await?.call(request).await?;
+            fields(&required(reply.info, "run")?.try_into()?)
+        }
+        Command::Purge { name, .. } => purge(name, remote).await?,
+        Command::Skip { which, by } => {
+            let run = remote.named_run(which.name).await?;
+            run.call(pb::SkipAheadRequest { count: Some(by), ..Default::default() }).await?;
+            json!({ "run": run.name(), "skipped": by.to_string() })
         }
     }))
 }
 
-fn confirm_deleting(RunInfo { name, generator_count, snapshot_count, .. }: &RunInfo) -> Result<()> {
-    output::to_stderr(format_args!(
-        "Delete the run {name:?} for good? It has {generator_count} generators and \
-         {snapshot_count} stored snapshots. [y/N]"
-    ));
-    let line = io::stdin().lines().next().and_then(io::Result::ok).unwrap_or_default();
-    let answer = line.trim().to_lowercase();
-    ensure!(["y", "yes"].contains(&&*answer), InvalidArgument, "the run {name:?} was not deleted");
+async fn show(run: &Run) -> Result<Value> {
+    let (info, now) = (run.info().await?, activity::of(run).await?);
+    let more = json!({
+        "client_count": now.client_count.to_string(),
+        "lease_count": now.lease_count.to_string(),
+        "clients": now.clients.iter().map(activity::client).collect::<Value>(),
+        "leases": now.leases.iter().map(activity::lease).collect::<Value>(),
+        "waits": now.waits.iter().map(activity::wait).collect::<Value>(),
+    });
+    Ok(output::joined(fields(&info), more))
+}
+
+async fn purge(name: Option<String>, remote: &Remote) -> Result<Value> {
+    let client = remote.client().await?;
+    let names = match name {
+        Some(name) => vec![check_name("run name", &name).map(|()| name)?],
+        None => client.list_deleted_runs().await?.into_iter().map(|it| it.name).dedup().collect(),
+    };
+    let mut purged = Vec::new();
+    for name in names {
+        let run = client.run(&name)?;
+        let outcome = run.call(pb::PurgeRunRequest::default()).await;
+        run.close().await;
+        purged.push(json!({ "run": name, "bytes": outcome?.freed_bytes.to_string() }));
+    }
+    Ok(json!({ "purged_runs": purged }))
+}
+
+fn confirm_deleting(info: &RunInfo, purge: bool) -> Result<()> {
+    let RunInfo { name, generator_count, snapshot_count, .. } = info;
+    let question = format!(
+        "Delete the run {name:?}{}? It has {generator_count} generators and {snapshot_count} stored \
+         snapshots.",
+        if purge { " for good" } else { "" }
+    );
+    ensure!(stdio::is_confirmed(&question), InvalidArgument, "the run {name:?} was not deleted");
     Ok(())
 }
 
@@ -68,5 +150,20 @@ fn fields(info: &RunInfo) -> Value {
         "generator_count": info.generator_count.to_string(),
         "snapshot_count": info.snapshot_count.to_string(),
         "created_at": output::time(info.created_at),
+        "last_activity": info.active_at.map(output::time),
+        "bytes": info.stored_bytes.map(|bytes| bytes.to_string()),
+        "fenced": info.is_fenced.then_some(true),
+    })
+}
+
+fn deleted(run: &pb::DeletedRun) -> Value {
+    json!({
+        "run": run.name,
+        "incarnation": run.incarnation.to_string(),
+        "generator_count": run.generator_count.to_string(),
+        "snapshot_count": run.snapshot_count.to_string(),
+        "bytes": run.stored_bytes.to_string(),
+        "deleted_at": output::timestamp(run.deleted_at),
+        "kept_until": output::timestamp(run.kept_until),
     })
 }

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use super::output::{self, Report, about};
 use super::remote::Remote;
+use super::stdio;
 use crate::ErrorKind;
-use crate::base::error::Result;
-use crate::client::Restore;
+use crate::base::error::{Result, ensure};
+use crate::client::{Restore, Run};
 use crate::files;
 use crate::model::SnapshotInfo;
 use crate::model::snapshot::{Difference, Snapshot, differences};
@@ -30,7 +31,7 @@ pub enum Command {
     },
     /// Write a cut of the run to a file
     Save {
-        /// Replaced in one step if it exists
+        /// Replaced in one step if it exists, or - for the standard output
         file: PathBuf,
         /// Write this stored snapshot instead of a new cut
         #[arg(long)]
@@ -54,7 +55,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct RestoreArgs {
-    /// A file from `snapshot save`. It goes into --run, or else into the run that it names
+    /// A file from `snapshot save`, or - for the standard input. It goes into --run, or else into the run that it names
     #[arg(required_unless_present = "label", conflicts_with_all = ["label", "from_run"])]
     file: Option<PathBuf>,
     /// A stored snapshot
@@ -66,6 +67,9 @@ pub struct RestoreArgs {
     /// Give a node a new label; may be repeated
     #[arg(long, value_name = "OLD=NEW", value_parser = renaming)]
     rename_node: Vec<(String, String)>,
+    /// Do not ask before one run's file replaces another run that SEEDBANK_RUN names
+    #[arg(long, short)]
+    yes: bool,
 }
 
 pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
@@ -81,33 +85,42 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
             remote.run().await?.delete_snapshot(&label).await?;
             json!({ "deleted": label })
         }
-        Command::Save { file, label } => save(&file, label, remote).await?,
+        Command::Save { file, label } => return save(&file, label, remote).await,
         Command::Restore(args) => restore(args, remote).await?,
-        Command::Inspect { file } => inspect(&Snapshot::load(file)?),
-        Command::Diff { a, b } => return Ok(diff(&Snapshot::load(a)?, &Snapshot::load(b)?)),
+        Command::Inspect { file } => inspect(&load(&file)?),
+        Command::Diff { a, b } => return Ok(diff(&load(&a)?, &load(&b)?)),
     }))
 }
 
-async fn save(file: &Path, label: Option<String>, remote: &mut Remote) -> Result<Value> {
+fn load(file: &Path) -> Result<Snapshot> {
+    Snapshot::load(stdio::input(file))
+}
+
+async fn save(file: &Path, label: Option<String>, remote: &mut Remote) -> Result<Report> {
     let run = remote.run().await?;
     let snapshot = match label {
         Some(label) => run.export_snapshot(&label).await?,
         None => run.snapshot().await?,
     };
-    snapshot.save(file)?;
-    Ok(json!({
+    stdio::private_output(file)?.commit_with(&snapshot.to_json())?;
+    let fields = json!({
         "file": file.to_string_lossy(),
         "run": snapshot.run(),
         "generator_count": snapshot.generator_count().to_string(),
         "key_count": snapshot.key_count().to_string(),
-    }))
+    });
+    Ok(stdio::report_beside(file, Report::new(fields)))
 }
 
 async fn restore(args: RestoreArgs, remote: &mut Remote) -> Result<Value> {
     let (run, mut what) = if let Some(file) = &args.file {
-        let contents = files::read_snapshot(file)?;
+        let contents = files::read_snapshot(stdio::input(file))?;
         let named = Snapshot::run_in(&contents).map_err(|cause| cause.within(file.display()))?;
-        (remote.run_or(&named).await?, Restore::from_file(contents))
+        let run = remote.run_or(&named).await?;
+        if remote.is_run_inherited() && run.name() != named && !args.yes {
+            confirm_replacing(&run, &named).await?;
+        }
+        (run, Restore::from_file(contents))
     } else {
         let run = remote.run().await?;
         let source = args.from_run.unwrap_or_else(|| run.name().to_owned());
@@ -127,6 +140,25 @@ async fn restore(args: RestoreArgs, remote: &mut Remote) -> Result<Value> {
     }))
 }
 
+/// A variable that was set for another purpose must not pick the run that gets overwritten.
+async fn confirm_replacing(run: &Run, named: &str) -> Result<()> {
+    match run.info().await {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        outcome => _ = outcome?,
+    }
+    let name = run.name();
+    let question = format!(
+        "The file is of the run {named:?}, and SEEDBANK_RUN names {name:?}. Replace {name:?}?"
+    );
+    ensure!(
+        stdio::can_ask() && stdio::is_confirmed(&question),
+        InvalidArgument,
+        "the file is of the run {named:?}, and SEEDBANK_RUN names {name:?}, so nothing was restored; \
+         choose the run with --run, or give --yes"
+    );
+    Ok(())
+}
+
 fn inspect(snapshot: &Snapshot) -> Value {
     let contents = snapshot.contents();
     let declared = contents.nodes.iter().flat_map(|(label, node)| {
@@ -143,6 +175,7 @@ fn inspect(snapshot: &Snapshot) -> Value {
         "format_version": snapshot.format_version(),
         "sha256": snapshot.sha256(),
         "root_seed": snapshot.root_seed().to_string(),
+        "first_offset": contents.first_offset,
         "member_count": contents.members.as_ref().map_or(0, Vec::len),
         "seed_overrides": contents.seed_overrides,
         "declared_devices": declared.collect::<Value>(),
@@ -167,6 +200,7 @@ fn stored(info: &SnapshotInfo) -> Value {
         "generator_count": info.generator_count.to_string(),
         "key_count": info.key_count.to_string(),
         "member_count": info.member_count,
+        "bytes": info.stored_bytes.to_string(),
     })
 }
 

@@ -136,7 +136,7 @@ async fn export(
         ));
     }
     let Some(file) = file else { return Ok(Report::raw(bytes)) };
-    files::write(&file, &bytes)?;
+    files::Output::create(&file)?.commit_with(&bytes)?;
     let (file, format) = (file.to_string_lossy(), format.to_string());
     Ok(Report::new(json!({ "file": file, "format": format, "state_count": states.len() })))
 }

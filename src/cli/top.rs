@@ -10,10 +10,11 @@ use tokio::time::{MissedTickBehavior, interval_at};
 
 use super::output::{self, Format, Report};
 use super::remote::Remote;
-use super::{number, signals};
+use super::{activity, number, signals};
 use crate::base::error::{ErrorKind, Result};
 use crate::client::Client;
 use crate::model::{GeneratorId, GeneratorInfo, RunInfo};
+use crate::wire::pb;
 
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 const RUNS_AT_ONCE: usize = 128;
@@ -35,6 +36,7 @@ pub struct Args {
 /// One run at one moment.
 struct Reading {
     run: RunInfo,
+    activity: pb::GetRunActivityResponse,
     generators: HashMap<GeneratorId, GeneratorInfo>,
     at: Instant,
 }
@@ -89,15 +91,20 @@ async fn read(client: &Client, chosen: Option<&str>) -> Result<Readings> {
 
 /// None if the run has been restored or deleted since it was listed.
 async fn read_run(client: &Client, run: RunInfo) -> Result<Option<(u64, Reading)>> {
-    let listed = match run.generator_count {
-        0 => Vec::new(),
-        _ => match client.run_at_incarnation(&run.name, run.incarnation)?.list_generators().await {
-            Err(cause) if cause.kind() == ErrorKind::StaleIncarnation => return Ok(None),
-            listed => listed?,
-        },
+    let handle = client.run_at_incarnation(&run.name, run.incarnation)?;
+    let read = async {
+        // First, since listing the generators recalls their leases.
+        let activity = activity::of(&handle).await?;
+        let listed =
+            if run.generator_count == 0 { Vec::new() } else { handle.list_generators().await? };
+        Result::<_>::Ok((activity, listed))
+    };
+    let (activity, listed) = match read.await {
+        Err(cause) if cause.kind() == ErrorKind::StaleIncarnation => return Ok(None),
+        outcome => outcome?,
     };
     let generators = listed.into_iter().map(|it| (it.id.clone(), it)).collect();
-    Ok(Some((run.incarnation, Reading { run, generators, at: Instant::now() })))
+    Ok(Some((run.incarnation, Reading { run, activity, generators, at: Instant::now() })))
 }
 
 fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
@@ -110,19 +117,27 @@ fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
         generators.extend(rated);
         runs.push((
             generators[first..].iter().filter_map(|it| it.0).fold(0, u64::saturating_add),
-            &now.run,
+            now,
         ));
     }
-    runs.sort_by(|a, b| (b.0, &a.1.name).cmp(&(a.0, &b.1.name)));
+    runs.sort_by(|a, b| (b.0, &a.1.run.name).cmp(&(a.0, &b.1.run.name)));
     generators.sort_by(|a, b| (b.0, a.1, &a.2.id.kind).cmp(&(a.0, b.1, &b.2.id.kind)));
-    let run = |(rate, run): &(u64, &RunInfo)| {
+    let run = |(rate, Reading { run, activity, .. }): &(u64, &Reading)| {
         json!({
             "run": run.name,
             "generator_count": run.generator_count.to_string(),
             "snapshot_count": run.snapshot_count.to_string(),
+            "client_count": activity.client_count.to_string(),
+            "lease_count": activity.lease_count.to_string(),
             "offsets_per_second": rate.to_string(),
         })
     };
+    let waits = runs.iter().flat_map(|(_, Reading { run, activity, .. })| {
+        activity
+            .waits
+            .iter()
+            .map(|it| output::joined(json!({ "run": run.name }), activity::wait(it)))
+    });
     let generator = |(rate, run, info): &(Option<u64>, &String, &GeneratorInfo)| {
         let fields = json!({
             "offset": info.offset.to_string(),
@@ -137,6 +152,7 @@ fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
         "generator_count": generators.len().to_string(),
         "runs": runs.iter().take(rows).map(run).collect::<Value>(),
         "generators": generators.iter().take(rows).map(generator).collect::<Value>(),
+        "waits": waits.take(rows).collect::<Value>(),
     })
 }
 

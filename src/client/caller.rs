@@ -3,8 +3,10 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use prost::Message;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
+use tonic::codegen::http::uri::PathAndQuery;
 use tonic::{Status, client::Grpc};
 
 use super::connection::Connection;
@@ -178,6 +180,14 @@ impl Drop for Caller {
 
 pub async fn unary<Q: Request>(server: Arc<ServerChannel>, request: Q) -> Result<Q::Reply, Status> {
     let path = format!("/{}/{}", Q::SERVICE, Q::METHOD).try_into().expect("names are ASCII");
+    unary_at(server, path, request).await
+}
+
+pub async fn unary_at<A: Message + Default + 'static>(
+    server: Arc<ServerChannel>,
+    path: PathAndQuery,
+    request: impl Message + 'static,
+) -> Result<A, Status> {
     let mut grpc = Grpc::new(server.channel()).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
     Ok(grpc.unary(server.request(request), path, pb::Codec::default()).await?.into_inner())

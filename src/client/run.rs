@@ -57,8 +57,14 @@ impl Run {
     }
 
     /// Removes the run with its generators, stored snapshots and audit. This handle becomes stale.
+    /// The server keeps a copy for a week, and refuses if it has no room for one.
     pub async fn delete(&self) -> Result<()> {
         self.caller.call(pb::DeleteRunRequest::default()).await.map(drop)
+    }
+
+    /// As [`delete`](Self::delete), but the server keeps no copy.
+    pub async fn delete_for_good(&self) -> Result<()> {
+        self.caller.call(pb::DeleteRunRequest { purge: true, ..Default::default() }).await.map(drop)
     }
 
     /// Frees the server's retry bookkeeping now. Dropping the last clone does that in the

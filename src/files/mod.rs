@@ -1,17 +1,19 @@
 //! Finding and reading users' files, and writing them either whole or not at all.
 
 mod arrays;
+#[cfg(feature = "server")]
+pub mod backup;
 pub mod inspect;
 mod output;
 mod states;
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::Path;
 
 pub use arrays::ArrayFile;
-pub use output::Output;
+pub use output::{Output, TEMPORARY_PREFIX};
 pub use states::find_states;
 
 use crate::base::error::{Error, Result, error};
@@ -26,9 +28,10 @@ impl Snapshot {
         Self::from_json(&read_snapshot(path)?).map_err(|cause| cause.within(path.display()))
     }
 
-    /// Writes a snapshot file. After a crash, `path` holds either all of it or what it held before.
+    /// Writes a snapshot file, which only its owner may read. After a crash, `path` holds either all
+    /// of it or what it held before.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        write(path.as_ref(), &self.to_json())
+        Output::create_private(path.as_ref())?.commit_with(&self.to_json())
     }
 }
 
@@ -63,12 +66,6 @@ fn read_up_to(path: &Path, limit: usize) -> io::Result<Option<Vec<u8>>> {
     (&file).take(limit as u64).read_to_end(&mut bytes)?;
     let has_more = bytes.len() == limit && file.read(&mut [0])? > 0;
     Ok((!has_more).then_some(bytes))
-}
-
-pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let output = Output::create(path)?;
-    output.file().write_all(bytes).map_err(output.failed())?;
-    output.commit()
 }
 
 pub fn parent_directory(path: &Path) -> &Path {

@@ -1,7 +1,7 @@
 //! A file that takes its name only once it is complete.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,8 @@ use tempfile::NamedTempFile;
 
 use super::parent_directory;
 use crate::base::error::{Error, Result};
+
+pub const TEMPORARY_PREFIX: &str = ".seedbank-";
 
 /// Dropping it without a [`commit`](Self::commit) leaves whatever had the name as it was.
 pub struct Output {
@@ -29,15 +31,25 @@ enum Kind {
 
 impl Output {
     pub fn create(path: &Path) -> Result<Self> {
+        Self::with_mask(path, 0o7777)
+    }
+
+    /// For a file that holds seeds, which only its owner may read.
+    pub fn create_private(path: &Path) -> Result<Self> {
+        Self::with_mask(path, 0o600)
+    }
+
+    fn with_mask(path: &Path, mask: u32) -> Result<Self> {
+        let replacement = |mode: u32| replacement(path, Permissions::from_mode(mode & mask));
         let kind = match fs::metadata(path) {
             Ok(existing) if !existing.is_file() => File::create(path).map(Kind::Stream),
-            Ok(existing) => replacement(path, existing.permissions()),
+            Ok(existing) => replacement(existing.permissions().mode()),
             // Found only now, this would otherwise wait for the rename.
             Err(_) if path.as_os_str().is_empty() || path.to_string_lossy().ends_with('/') => {
                 Err(io::ErrorKind::InvalidFilename.into())
             }
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
-            Err(_) => replacement(path, Permissions::from_mode(0o666)),
+            Err(_) => replacement(0o666),
         };
         let kind = kind.map_err(|cause| Error::io("write", path, &cause))?;
         Ok(Self { path: path.to_owned(), kind })
@@ -65,6 +77,11 @@ impl Output {
         |cause| Error::io("write", &self.path, &cause)
     }
 
+    pub fn commit_with(self, bytes: &[u8]) -> Result<()> {
+        self.file().write_all(bytes).map_err(self.failed())?;
+        self.commit()
+    }
+
     pub fn commit(self) -> Result<()> {
         let Kind::Replacement { temporary, target, directory } = self.kind else { return Ok(()) };
         (temporary.as_file().sync_all())
@@ -80,7 +97,7 @@ fn replacement(path: &Path, permissions: Permissions) -> io::Result<Kind> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let directory = File::open(parent_directory(&target))?;
     let temporary = tempfile::Builder::new()
-        .prefix(".seedbank-")
+        .prefix(TEMPORARY_PREFIX)
         .permissions(permissions)
         .tempfile_in(parent_directory(&target))?;
     Ok(Kind::Replacement { temporary, target, directory })

@@ -20,6 +20,14 @@ pub struct RunInfo {
     pub generator_count: u64,
     /// Snapshots stored on the server.
     pub snapshot_count: u64,
+    /// Whether it has come from a backup, and hands out nothing until it is restored or skipped ahead.
+    pub is_fenced: bool,
+    /// The id of the backup that it has come from.
+    pub backup: Option<u64>,
+    /// When a call last changed it, to within a minute. An older server does not say.
+    pub active_at: Option<SystemTime>,
+    /// What its records take, if [`Client::measure_runs`](crate::Client::measure_runs) has asked.
+    pub stored_bytes: Option<u64>,
 }
 
 /// A generator and one of its states, without the CPU engine.
@@ -54,6 +62,8 @@ pub struct SnapshotInfo {
     pub key_count: u64,
     /// The members that attached their states, or 0 unless it is a checkpoint.
     pub member_count: u32,
+    /// What it takes on the server. An older server says 0.
+    pub stored_bytes: u64,
 }
 
 /// The outcome of seeding a set of devices.

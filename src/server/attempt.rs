@@ -1,7 +1,10 @@
 //! One try at a caller's job, which comes back untouched if it needs states that are lent.
 
+use std::sync::Arc;
+
 use super::access::Role;
 use super::committer::{Committer, Lane, Pace, awaited};
+use super::origin::Origin;
 use crate::bank::machine::{Bank, RunTransaction};
 use crate::base::error::Result;
 
@@ -12,7 +15,7 @@ impl<T, F: FnOnce(&mut RunTransaction) -> Result<T> + Clone + Send + 'static> Jo
 /// A job, with all that a committer must know of it.
 pub struct Attempt<J> {
     pub run: String,
-    pub role: Role,
+    pub origin: Arc<Origin>,
     pub pace: Pace,
     pub job: J,
 }
@@ -42,18 +45,20 @@ impl<J> Attempt<J> {
     where
         J: Job<T>,
     {
-        let role = self.role;
-        let apply = |run: &mut RunTransaction, job: J| match role {
-            Role::Reader => run.read_only(job),
-            _ => job(run),
-        };
+        let apply =
+            |run: &mut RunTransaction, origin: Arc<Origin>, job: J| match origin.principal.role {
+                Role::Reader => run.read_only(job),
+                _ => run.on_behalf_of(origin, job),
+            };
         match bank.run(&self.run).and_then(|run| Ok((run.has_leases()?, run))) {
             Err(cause) => Outcome::Done(Err(cause)),
-            Ok((false, mut run)) => Outcome::Done(apply(&mut run, self.job)),
-            Ok((true, mut run)) => match run.unless_lent(|run| apply(run, self.job.clone())) {
-                Ok(outcome) => Outcome::Done(outcome),
-                Err(leases) => Outcome::Blocked(leases, self),
-            },
+            Ok((false, mut run)) => Outcome::Done(apply(&mut run, self.origin, self.job)),
+            Ok((true, mut run)) => {
+                match run.unless_lent(|run| apply(run, self.origin.clone(), self.job.clone())) {
+                    Ok(outcome) => Outcome::Done(outcome),
+                    Err(leases) => Outcome::Blocked(leases, self),
+                }
+            }
         }
     }
 }

@@ -9,17 +9,17 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::access::Principal;
 use super::attempt::{Attempt, Job, Outcome};
 use super::committer::{Committer, Lane, Pace};
 use super::hosts::{Hosts, Place};
 use super::metrics::Metrics;
 use super::origin::Origin;
 use super::recalls::Recaller;
-use crate::bank::machine::{Bank, CallId, Page, PageRequest, RunTransaction};
+use crate::bank::machine::{Bank, CallId, RunTransaction};
 use crate::bank::store::View;
 use crate::base::error::{Result, error};
 use crate::base::{blocking, entropy};
-use crate::model::RunInfo;
 use crate::wire::{Reply, Request};
 
 /// Each holds a copy of a run in memory. Others wait their turn.
@@ -83,6 +83,16 @@ impl Calls {
         let (call, request) = self.accept(request);
         Ok(Response::new(call.command(Pace::Slow, request, command).await?))
     }
+
+    /// For a command whose time does not grow with its run. It spares two changes of thread.
+    pub async fn quick<Q: Request>(
+        &self,
+        request: tonic::Request<Q>,
+        command: impl Command<Q>,
+    ) -> Answer<Q::Reply> {
+        let (call, request) = self.accept(request);
+        Ok(Response::new(call.command(Pace::Quick, request, command).await?))
+    }
 }
 
 impl Call {
@@ -141,7 +151,7 @@ impl Call {
             };
             Ok((reply?, has_run))
         };
-        Attempt { run, role: self.origin.principal.role, pace, job }
+        Attempt { run, origin: self.origin.clone(), pace, job }
     }
 
     /// Recalls leases and tries again, for as long as the job is blocked.
@@ -172,7 +182,7 @@ impl Call {
         job: impl Job<T>,
     ) -> Result<T> {
         let committer = self.committer(run).await?;
-        let attempt = Attempt { run: run.to_owned(), role: self.origin.principal.role, pace, job };
+        let attempt = Attempt { run: run.to_owned(), origin: self.origin.clone(), pace, job };
         self.see_through(&committer, attempt.make_at(&committer).await).await
     }
 
@@ -204,6 +214,12 @@ impl Call {
         }
     }
 
+    /// The run's records as they are now, with any lent state at its mark.
+    pub async fn view(&self, run: &str) -> Result<View> {
+        let hosts = &self.calls.0.hosts;
+        hosts.view(hosts.admit(&self.origin, run)?).await
+    }
+
     /// Holders wait only until the view is taken, and not while it is read.
     async fn view_without_leases(&self, run: &str) -> Result<View> {
         let committer = self.committer(run).await?;
@@ -224,12 +240,17 @@ impl Call {
         Recaller::new(committer.clone(), run.to_owned(), stopping.clone(), metrics.clone())
     }
 
-    /// Lists only the caller's own runs.
-    pub async fn list_runs(&self, request: PageRequest) -> Result<Page<RunInfo>> {
-        let catalog = self.calls.0.hosts.catalog().await?;
-        let principal = self.origin.principal.clone();
-        read(catalog, move |bank| bank.list_runs(&request, |run| principal.may_reach(run)))
-            .await??
+    /// Runs `job` on the catalog. It must list only the runs that the principal may reach.
+    pub async fn list<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Bank, &Principal) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (catalog, principal) = (self.hosts().catalog().await?, self.origin.principal.clone());
+        read(catalog, move |bank| job(bank, &principal)).await??
+    }
+
+    pub fn hosts(&self) -> &dyn Hosts {
+        &*self.calls.0.hosts
     }
 
     /// Returns what logs a call that has rewound or discarded state.
@@ -259,7 +280,7 @@ impl Call {
 }
 
 /// Gives the job's outcome, unless a record was unreadable.
-async fn read<T: Send + 'static>(
+pub async fn read<T: Send + 'static>(
     view: View,
     job: impl FnOnce(&mut Bank) -> T + Send + 'static,
 ) -> Result<Result<T>> {

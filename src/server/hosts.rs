@@ -10,7 +10,7 @@ use super::health::Health;
 use super::metrics::Metrics;
 use super::origin::Origin;
 use super::peer::Peer;
-use crate::bank::store::{Store, View, directory_identity, directory_size};
+use crate::bank::store::{EmbeddedStore, View, directory_identity, directory_size};
 use crate::base::error::{Error, Result, ensure, error};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
@@ -39,6 +39,19 @@ pub trait Hosts: Send + Sync {
 
     /// Enough of the records of every run to list them.
     async fn catalog(&self) -> Result<View>;
+
+    /// Whether the catalog holds all records, and so leaves the runs' sizes to be measured.
+    fn has_whole_catalog(&self) -> bool {
+        false
+    }
+
+    /// The addresses of a cluster's live servers.
+    async fn servers(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Tells this store from one that takes its place after a loss.
+    async fn store_id(&self) -> Result<u64>;
 
     /// Once the server listens: fails if the other servers could not reach it.
     async fn check_address(&self) -> Result<()> {
@@ -77,14 +90,16 @@ impl dyn Hosts {
 pub struct Single {
     committer: Committer,
     directory: PathBuf,
+    store_id: u64,
     identity: Option<[(u64, u64); 2]>,
     metrics: Arc<Metrics>,
 }
 
 impl Single {
-    pub fn start(store: impl Store, directory: PathBuf, metrics: Arc<Metrics>) -> Self {
-        let identity = directory_identity(&directory).ok();
-        Self { committer: Committer::start(store, metrics.clone()), directory, identity, metrics }
+    pub fn start(store: EmbeddedStore, directory: PathBuf, metrics: Arc<Metrics>) -> Self {
+        let (store_id, identity) = (store.id(), directory_identity(&directory).ok());
+        let committer = Committer::start(store, metrics.clone());
+        Self { committer, directory, store_id, identity, metrics }
     }
 
     /// Writes to a file without a name still succeed, and are lost when the server ends.
@@ -112,6 +127,14 @@ impl Hosts for Single {
 
     async fn catalog(&self) -> Result<View> {
         self.committer.view(Lane::NO_RUN).await
+    }
+
+    fn has_whole_catalog(&self) -> bool {
+        true
+    }
+
+    async fn store_id(&self) -> Result<u64> {
+        Ok(self.store_id)
     }
 
     async fn watch(&self, _: &Health) -> Error {

@@ -107,8 +107,25 @@ const SERVICES: &[(&str, &[Method])] = &[
             on_run(Worker, "JoinRun"),
             on_run(Reader, "ListRuns").on_no_run(),
             on_run(Reader, "GetRun"),
+            on_run(Reader, "GetRunActivity"),
             on_run(Operator, "DeleteRun"),
+            on_run(Reader, "ListDeletedRuns").on_no_run(),
+            on_run(Operator, "UndeleteRun"),
+            on_run(Operator, "PurgeRun"),
+            on_run(Reader, "ListServers").on_no_run(),
         ],
+    ),
+    (
+        "seedbank.v1.BackupService",
+        &[
+            on_run(Reader, "ExportRun"),
+            on_run(Operator, "ImportRun").up_to(LARGE_MESSAGE_BYTES),
+            on_run(Operator, "SkipAhead"),
+        ],
+    ),
+    (
+        "seedbank.v1.EventService",
+        &[on_run(Reader, "ListEventLogs").on_no_run(), on_run(Reader, "ListEvents")],
     ),
     (
         "seedbank.v1.SessionService",

@@ -70,6 +70,8 @@ pub struct Metrics {
     /// NaN while it is unknown.
     pub store_bytes: Gauge<f64, AtomicU64>,
     pub disk_full: Gauge,
+    pub last_backup: Gauge,
+    pub backup_interval: Gauge,
     pub serving: Gauge,
     #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
     pub owned_runs: Gauge,
@@ -126,6 +128,16 @@ impl Metrics {
                 store_bytes,
             ),
             disk_full: new(all, "seedbank_disk_full", "1 while the disk has no room for more"),
+            last_backup: new(
+                all,
+                "seedbank_last_backup_timestamp_seconds",
+                "When the last scheduled backup began",
+            ),
+            backup_interval: new(
+                all,
+                "seedbank_backup_interval_seconds",
+                "The time between scheduled backups",
+            ),
             serving: new(all, "seedbank_serving", "1 while health says SERVING"),
             owned_runs: new(all, "seedbank_owned_runs", "Runs that this server owns in etcd"),
             takeovers: new(all, "seedbank_takeovers", "Runs loaded from etcd"),

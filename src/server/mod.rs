@@ -4,6 +4,7 @@
 
 mod access;
 mod attempt;
+mod backups;
 mod calls;
 #[cfg(feature = "etcd")]
 mod cluster;
@@ -103,6 +104,7 @@ pub async fn serve(
     let capacity = Capacity::new();
     let grpc = Grpc { stack, capacity: capacity.clone(), stopping: stopping.clone() };
     let connections = tokio::spawn(listener.serve(grpc));
+    let backups = tokio::spawn(settings.backups.clone().keep(hosts.clone(), metrics.clone()));
     // These two answer until the process ends.
     if let Some(listener) = health_listener {
         let (routes, credentials) = (services::public(&health).into(), Credentials::none());
@@ -127,6 +129,7 @@ pub async fn serve(
     _ = sd_notify::notify(&[NotifyState::Stopping]);
     health.report(false).await;
     stopping.cancel();
+    backups.abort();
     hosts.hand_over().await;
     _ = connections.await;
     outcome.and(hosts.close().await)?;

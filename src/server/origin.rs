@@ -8,7 +8,9 @@ use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use super::access::Principal;
 use super::link::Link;
 use super::methods::Method;
+use crate::bank::machine::Actor;
 use crate::base::error::{Result, ensure};
+use crate::wire::pb;
 
 const HOPS_HEADER: HeaderName = HeaderName::from_static("seedbank-hops");
 const LEASE_HEADER: HeaderName = HeaderName::from_static("seedbank-owner-lease");
@@ -51,6 +53,14 @@ impl Origin {
         headers.insert(CLIENT_HEADER, HeaderValue::try_from(client).expect("an address is ASCII"));
         headers.extend(self.authorization.clone().map(|token| (AUTHORIZATION, token)));
         Ok(headers)
+    }
+}
+
+impl Actor for Origin {
+    fn describe(&self) -> pb::Actor {
+        // A call that named another lease than ours has been refused.
+        let client = self.route.lease.and(self.route.client).unwrap_or(self.link.peer);
+        pb::Actor { name: self.principal.name.clone(), address: client.to_string() }
     }
 }
 

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use tokio_rustls::rustls::ServerConfig;
 
+use super::backups::Schedule;
 use crate::base::error::{Result, ensure};
 use crate::wire::DEFAULT_ADDRESS;
 use crate::wire::tls::{self, Identity};
@@ -58,6 +59,9 @@ pub struct Settings {
     /// Take tokens beyond loopback without TLS
     #[arg(long, env = "SEEDBANK_ALLOW_PLAINTEXT", value_parser = BoolishValueParser::new(), help_heading = ACCESS)]
     allow_plaintext: bool,
+
+    #[command(flatten)]
+    pub(super) backups: Schedule,
 
     #[command(flatten)]
     pub etcd: EtcdSettings,
@@ -164,7 +168,7 @@ impl Settings {
             InvalidArgument,
             "--advertise and the --etcd-* settings need --etcd"
         );
-        Ok(())
+        self.backups.check()
     }
 
     pub(super) fn warn(&self, address: SocketAddr) {

@@ -138,7 +138,22 @@ calls! {
     RunService:
     JoinRunRequest -> JoinRunResponse;
     GetRunRequest -> GetRunResponse;
+    GetRunActivityRequest -> GetRunActivityResponse;
     DeleteRunRequest -> DeleteRunResponse with call_id, about run;
+    UndeleteRunRequest -> UndeleteRunResponse with call_id, about run;
+    PurgeRunRequest -> PurgeRunResponse with call_id, about run;
+}
+
+calls! {
+    BackupService:
+    ExportRunRequest -> ExportRunResponse;
+    ImportRunRequest -> ImportRunResponse with call_id;
+    SkipAheadRequest -> SkipAheadResponse with call_id, about run;
+}
+
+calls! {
+    EventService:
+    ListEventsRequest -> ListEventsResponse;
 }
 
 calls! {

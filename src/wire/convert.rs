@@ -205,17 +205,35 @@ impl TryFrom<pb::RunInfo> for RunInfo {
     type Error = Error;
 
     fn try_from(info: pb::RunInfo) -> Result<Self> {
-        let pb::RunInfo { incarnation, root_seed, generator_count, snapshot_count, .. } = info;
-        let (name, created_at) = (info.name, system_time(info.created_at)?);
-        Ok(Self { name, incarnation, created_at, root_seed, generator_count, snapshot_count })
+        Ok(Self {
+            name: info.name,
+            incarnation: info.incarnation,
+            created_at: system_time(info.created_at)?,
+            root_seed: info.root_seed,
+            generator_count: info.generator_count,
+            snapshot_count: info.snapshot_count,
+            is_fenced: info.fenced,
+            backup: (info.backup != 0).then_some(info.backup),
+            active_at: system_time(info.active_at).ok(),
+            stored_bytes: info.stored_bytes,
+        })
     }
 }
 
 impl From<RunInfo> for pb::RunInfo {
     fn from(info: RunInfo) -> Self {
-        let RunInfo { incarnation, root_seed, generator_count, snapshot_count, .. } = info;
-        let (name, created_at) = (info.name, Some(info.created_at.into()));
-        Self { name, incarnation, created_at, root_seed, generator_count, snapshot_count }
+        Self {
+            name: info.name,
+            incarnation: info.incarnation,
+            created_at: Some(info.created_at.into()),
+            root_seed: info.root_seed,
+            generator_count: info.generator_count,
+            snapshot_count: info.snapshot_count,
+            fenced: info.is_fenced,
+            backup: info.backup.unwrap_or_default(),
+            active_at: info.active_at.map(Into::into),
+            stored_bytes: info.stored_bytes,
+        }
     }
 }
 
@@ -223,20 +241,34 @@ impl TryFrom<pb::SnapshotInfo> for SnapshotInfo {
     type Error = Error;
 
     fn try_from(info: pb::SnapshotInfo) -> Result<Self> {
-        let pb::SnapshotInfo { label, created_at, generator_count, key_count, member_count } = info;
+        let pb::SnapshotInfo {
+            label,
+            created_at,
+            generator_count,
+            key_count,
+            member_count,
+            stored_bytes,
+        } = info;
         let created_at = system_time(created_at)?;
-        Ok(Self { label, created_at, generator_count, key_count, member_count })
+        Ok(Self { label, created_at, generator_count, key_count, member_count, stored_bytes })
     }
 }
 
 impl From<SnapshotInfo> for pb::SnapshotInfo {
     fn from(info: SnapshotInfo) -> Self {
-        let SnapshotInfo { label, created_at, generator_count, key_count, member_count } = info;
+        let SnapshotInfo {
+            label,
+            created_at,
+            generator_count,
+            key_count,
+            member_count,
+            stored_bytes,
+        } = info;
         let created_at = Some(created_at.into());
-        Self { label, created_at, generator_count, key_count, member_count }
+        Self { label, created_at, generator_count, key_count, member_count, stored_bytes }
     }
 }
 
-fn system_time(field: Option<prost_types::Timestamp>) -> Result<SystemTime> {
+pub fn system_time(field: Option<prost_types::Timestamp>) -> Result<SystemTime> {
     required(field, "time")?.try_into().map_err(|cause| error!(InvalidArgument, "{cause}"))
 }

@@ -13,7 +13,7 @@ pub mod steps;
 pub mod tls;
 
 pub use call::{Reply, Request};
-pub use convert::{generator_id, required};
+pub use convert::{generator_id, required, system_time};
 pub use endpoint::{DEFAULT_ADDRESS, check_fit_for_tokens, endpoint};
 pub use jobs::{path_elements, step};
 pub use pieces::{join_upload, pieces, split_upload};

@@ -22,6 +22,7 @@ fn code(kind: ErrorKind) -> Code {
         ErrorKind::AlreadyExists => Code::AlreadyExists,
         ErrorKind::OutOfRange => Code::OutOfRange,
         ErrorKind::StaleIncarnation
+        | ErrorKind::RunFenced
         | ErrorKind::KeyRetired
         | ErrorKind::SessionExpired
         | ErrorKind::CheckpointMismatch => Code::FailedPrecondition,

@@ -65,7 +65,8 @@ def test_on_a_disk_that_others_filled_it_starts_reads_reserves_and_deletes(
     hosted.assert_fails("reserve g --count 1 --key new --run small --timeout 3", "disk is too full")
     assert hosted.json("reserve g --count 4 --run small")["offset"] == "0"
     hosted.json("snapshot save saved.json --run large")
-    hosted.json("run delete large")
+    hosted.assert_fails("run delete large", "run delete --purge")
+    hosted.json("run delete large --purge")
     assert hosted.json("reserve g --count 1 --key new --run small")["offset"] == "4"
     assert free_bytes(disk) > 10 * MIB
 

@@ -130,7 +130,7 @@ async fn a_run_past_its_quota_stores_no_more_and_keeps_its_last_checkpoint() {
 }
 
 #[tokio::test]
-async fn the_space_of_a_deleted_run_is_given_back_while_serving() {
+async fn the_space_of_a_purged_run_is_given_back_while_serving() {
     let server = Server::embedded();
     let run = server.run("large").await;
     let generator = run.set_random_seed_generator("g", 1).await.unwrap();
@@ -140,6 +140,7 @@ async fn the_space_of_a_deleted_run_is_given_back_while_serving() {
     let size = || std::fs::metadata(server.path("data/state.redb")).unwrap().len();
     assert!(size() > 12 << 20);
     run.delete().await.unwrap();
+    server.json("run purge --all");
     eventually(async || size() < 2 << 20).await;
     assert_eq!(server.json("generator show g --run small")["seed"], "7");
 }

@@ -4,6 +4,7 @@
 
 mod access;
 mod array_files;
+mod backups;
 mod certificates;
 mod checkpoints;
 mod cli;
@@ -11,9 +12,11 @@ mod cli;
 mod cluster;
 mod compatibility;
 mod crashes;
+mod deleting;
 mod devices;
 mod diff;
 mod etcd;
+mod events;
 mod generators;
 mod grpc;
 mod harness;

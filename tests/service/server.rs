@@ -83,6 +83,10 @@ impl Server {
     /// Puts an empty server at the same address.
     pub fn crash_and_lose_data(&mut self) {
         self.stop(Signal::KILL);
+        self.resume_without_data();
+    }
+
+    pub fn resume_without_data(&mut self) {
         match &self.own_etcd {
             Some(etcd) => _ = etcd.ctl("del --prefix /"),
             None => fs::remove_dir_all(self.path("data")).unwrap(),

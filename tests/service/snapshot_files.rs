@@ -102,9 +102,9 @@ fn each_kind_of_bad_file_is_named() {
             "truncated",
         );
     }
-    let mut newer = edited("/format_version", json!(2));
+    let mut newer = edited("/format_version", json!(3));
     newer["contents"] = json!("something else entirely");
-    assert_refused(parse(&newer), InvalidSnapshot, "format version 2, newer");
+    assert_refused(parse(&newer), InvalidSnapshot, "format version 3, newer");
     assert_refused(parse(&edited("/contents/root_seed", json!("1"))), InvalidSnapshot, "checksum");
     let repeated = text.replace("\"cuda\": 2", "\"cuda\": 8, \"cuda\": 2");
     assert_refused(Snapshot::from_json(repeated.as_bytes()), InvalidSnapshot, "duplicate");

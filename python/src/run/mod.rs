@@ -102,8 +102,9 @@ impl Run {
         Ok(root_seed)
     }
 
-    fn delete(&self, py: Python<'_>) -> Result<()> {
-        wait(py, self.run(py)?.delete())
+    fn delete(&self, py: Python<'_>, purge: bool) -> Result<()> {
+        let run = self.run(py)?;
+        if purge { wait(py, run.delete_for_good()) } else { wait(py, run.delete()) }
     }
 
     fn close(&self, py: Python<'_>) -> Result<()> {

@@ -87,13 +87,13 @@ impl RunTransaction<'_, '_> {
             for (rest, audit) in self.audit_of_step(row, step)? {
                 if goes_whole || audit.received_at_ms > time_ms {
                     self.txn.delete::<Audit>(&row.join(&rest));
-                    summary.count -= weight(&audit);
+                    summary.count = summary.count.saturating_sub(weight(&audit));
                     digest.remove(&audit_record((rest, audit))?);
                 }
             }
             if goes_whole || digest.streams.is_empty() {
                 self.txn.delete::<AuditStep>(&row.step(step));
-                summary.steps = summary.steps.map(|it| it - 1);
+                summary.steps = summary.steps.map(|it| it.saturating_sub(1));
             } else {
                 self.txn.put(&row.step(step), &digest);
             }
@@ -118,7 +118,7 @@ impl RunTransaction<'_, '_> {
         if let Some(old) = &old {
             digest
                 .remove(&AuditRecord { fingerprints: old.fingerprints.clone(), ..record.clone() });
-            summary.count -= weight(old);
+            summary.count = summary.count.saturating_sub(weight(old));
         }
         if let Some(old) = old.as_ref().filter(|it| it.incarnation == incarnation) {
             record.fingerprints.extend_from_slice(&old.fingerprints);
@@ -157,7 +157,7 @@ impl RunTransaction<'_, '_> {
             for (rest, audit) in self.audit_of_step(row, step)? {
                 if !(spares_environments && rest.as_bytes().ends_with(ENVIRONMENT.as_bytes())) {
                     self.txn.delete::<Audit>(&row.join(&rest));
-                    summary.count -= weight(&audit);
+                    summary.count = summary.count.saturating_sub(weight(&audit));
                     digest.note_folded(audit.received_at_ms);
                 }
             }

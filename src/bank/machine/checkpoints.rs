@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use prost::Message;
 
+use super::events::Action;
 use super::records::{Label, MemberReply};
 use super::snapshots::{UNDO_PREFIX, check_label};
 use super::{RunTransaction, system_time};
@@ -138,7 +139,7 @@ impl RunTransaction<'_, '_> {
             (outlines(&saved, &claims), partly_shared(&saved))
         };
         let root_seed = snapshot.root_seed();
-        let undo_label = self.restore(snapshot, &BTreeMap::new())?;
+        let undo_label = self.restore_as(Action::Resume, snapshot, &BTreeMap::new())?;
         Ok(Resumption { root_seed, label, saved_members, attachments, undo_label, partly_shared })
     }
 
@@ -147,7 +148,8 @@ impl RunTransaction<'_, '_> {
         let empty =
             Snapshot::new(&self.name, None, system_time(self.now_ms), Contents::empty(root_seed));
         let history = self.random_token();
-        let undo_label = self.restore_into(history, empty, &BTreeMap::new())?;
+        let start = |run: &mut Self| run.restore_into(history, empty, &BTreeMap::new());
+        let undo_label = self.noting(Action::StartAfresh, "", start)?;
         if let Some(undo_label) = &undo_label {
             self.set_snapshots_aside(undo_label)?;
         }

@@ -16,8 +16,11 @@ impl RunTransaction<'_, '_> {
     pub(super) fn contents(&mut self, attachments: Vec<Attachment>) -> Result<Contents> {
         self.need_generators(|_| true)?;
         let root_seed = Decimal(self.root_seed()?);
-        let seed_override = |SeedOverride { node, device_type, seed, distinct }| {
-            contents::SeedOverride { node, device_type, seed: Decimal(seed), distinct }
+        let (seeding, skipped) =
+            (self.seeding()?, |offset| (offset != 0).then_some(Decimal(offset)));
+        let seed_override = |SeedOverride { node, device_type, seed, distinct, first_offset }| {
+            let (seed, first_offset) = (Decimal(seed), skipped(first_offset));
+            contents::SeedOverride { node, device_type, seed, distinct, first_offset }
         };
         let node = |(mut rest, Node { device_counts, derives_as }): (Rest, Node)| {
             Ok((rest.text()?, contents::Node { device_counts, derives_as }))
@@ -27,7 +30,8 @@ impl RunTransaction<'_, '_> {
         self.txn.assert(is_counted, "a run counts its generators")?;
         Ok(Contents {
             root_seed,
-            seed_overrides: self.seeding()?.overrides.into_iter().map(seed_override).collect(),
+            first_offset: skipped(seeding.first_offset),
+            seed_overrides: seeding.overrides.into_iter().map(seed_override).collect(),
             nodes: self.txn.scan(&self.row)?.into_iter().map(node).collect::<Result<_>>()?,
             generators: generators
                 .map(|found| self.copy_generator(found))
@@ -40,11 +44,15 @@ impl RunTransaction<'_, '_> {
     /// Replaces everything that a snapshot holds.
     pub(super) fn install(&mut self, contents: Contents) -> Result<()> {
         self.clear_contents()?;
-        let seed_override = |contents::SeedOverride { node, device_type, seed, distinct }| {
-            SeedOverride { node, device_type, seed: seed.0, distinct }
+        let offset = |skipped: Option<Decimal>| skipped.map_or(0, |it| it.0);
+        let seed_override = |rule| {
+            let contents::SeedOverride { node, device_type, seed, distinct, first_offset } = rule;
+            let (seed, first_offset) = (seed.0, offset(first_offset));
+            SeedOverride { node, device_type, seed, distinct, first_offset }
         };
         let overrides = contents.seed_overrides.into_iter().map(seed_override).collect();
-        self.txn.put(&self.row, &Seeding { root_seed: Some(contents.root_seed.0), overrides });
+        let (root_seed, first_offset) = (Some(contents.root_seed.0), offset(contents.first_offset));
+        self.txn.put(&self.row, &Seeding { root_seed, overrides, first_offset });
         for (label, contents::Node { device_counts, derives_as }) in contents.nodes {
             self.txn.put(&self.row.text(&label), &Node { device_counts, derives_as });
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::RunTransaction;
+use super::events::{Action, Position, abridged};
 use super::records::{Generator, Node};
 use super::row_key::Rest;
 use crate::base::error::{Result, bail, ensure, error};
@@ -51,6 +52,7 @@ impl RunTransaction<'_, '_> {
             states.len(),
             members.len()
         );
+        let mut old = Vec::new();
         for (position, (device, entry)) in members.into_iter().zip(states).enumerate() {
             if let Some(origin) = entry.device.as_ref().filter(|&origin| *origin != device) {
                 bail!(
@@ -58,9 +60,10 @@ impl RunTransaction<'_, '_> {
                     "state {position} is from {origin}, but the device in that place is {device}"
                 );
             }
-            self.set_state(&device.into(), &entry.state)?;
+            old.push(self.swap_state(&device.into(), &entry.state)?);
         }
-        Ok(())
+        let new: Vec<_> = states.iter().map(|it| Position::from(&it.state)).collect();
+        self.note(Action::SetState, set, abridged(&old), abridged(&new))
     }
 
     pub(super) fn check_declared(&self, device: &Device) -> Result<()> {

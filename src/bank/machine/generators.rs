@@ -1,9 +1,10 @@
 //! Creating, finding and deleting generators, and choosing among their states.
 
+use super::events::{Action, Position};
 use super::records::{Counter, Engine, Generator, Header, Key, RetiredPrefix};
 use super::row_key::RowKey;
 use super::{Page, PageRequest, RunTransaction};
-use crate::base::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, bail, ensure, error};
 use crate::base::limits::{GENERATORS_PER_RUN, STATES_PER_GENERATOR};
 use crate::model::{GeneratorId, GeneratorInfo, GeneratorKind, GeneratorState};
 
@@ -12,7 +13,8 @@ impl RunTransaction<'_, '_> {
         let kind = GeneratorKind::named(name)?;
         let row = self.row.generator(&kind);
         let Some(existing) = self.txn.get::<Generator>(&row)? else {
-            return self.create(&row, seed, Some(seed)).map(drop);
+            let start = Position(seed, self.seeding()?.first_offset);
+            return self.create(&row, start, Some(seed)).map(drop);
         };
         ensure!(exist_ok, AlreadyExists, "{kind} already exists in run {:?}", self.name);
         let created_seed = existing.created_seed.unwrap_or_default();
@@ -45,9 +47,12 @@ impl RunTransaction<'_, '_> {
             "a state cannot be deleted by itself; leave out the state index"
         );
         let row = self.row.generator(&id.kind);
-        let exists = self.txn.get::<Generator>(&row)?.is_some();
-        ensure!(exists, NotFound, "run {:?} has no {id}", self.name);
+        let Some(generator) = self.txn.get::<Generator>(&row)? else {
+            bail!(NotFound, "run {:?} has no {id}", self.name);
+        };
         self.need_generators(|kind| *kind == id.kind)?;
+        let old: Counter = self.txn.expect(&row.number(generator.state_index))?;
+        self.note(Action::DeleteGenerator, id, Position::from(&old), "")?;
         self.delete_generators_under(&row)?;
         self.update_header(|header| header.generator_count -= 1)
     }
@@ -110,8 +115,8 @@ impl RunTransaction<'_, '_> {
         let generator = match (self.txn.get(&row)?, id.device()) {
             (Some(generator), _) => generator,
             (None, Some(device)) => {
-                let seed = self.default_seed(device)?;
-                self.create(&row, seed, None)?
+                let start = self.default_position(device)?;
+                self.create(&row, start, None)?
             }
             (None, None) => return Err(self.no_such_name(&id.kind)),
         };
@@ -121,7 +126,12 @@ impl RunTransaction<'_, '_> {
         Ok((row, generator))
     }
 
-    fn create(&mut self, row: &RowKey, seed: u64, created_seed: Option<u64>) -> Result<Generator> {
+    fn create(
+        &mut self,
+        row: &RowKey,
+        Position(seed, offset): Position,
+        created_seed: Option<u64>,
+    ) -> Result<Generator> {
         let existing = self.txn.get::<Header>(&self.row)?.map_or(0, |it| it.generator_count);
         ensure!(
             existing < GENERATORS_PER_RUN,
@@ -131,7 +141,7 @@ impl RunTransaction<'_, '_> {
         );
         let generator = Generator { state_index: 0, state_count: 1, created_seed };
         self.txn.put(row, &generator);
-        self.txn.put(&row.number(0_u32), &Counter { seed, ..Counter::default() });
+        self.txn.put(&row.number(0_u32), &Counter { seed, offset, ..Counter::default() });
         self.update_header(|header| header.generator_count += 1)?;
         Ok(generator)
     }

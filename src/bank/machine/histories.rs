@@ -122,6 +122,30 @@ impl RunTransaction<'_, '_> {
         earlier.chain([self.current_history()?]).try_for_each(|id| self.delete_history(id))
     }
 
+    pub(super) fn adopt_histories(&mut self, source: &RunTransaction) -> Result<()> {
+        let earlier = source.earlier_histories()?.into_iter().map(|(id, _)| id);
+        for id in earlier.chain([source.current_history()?]) {
+            let row = &self.row.history(id);
+            let has_digests =
+                source.txn.get::<AuditSummary>(row)?.is_some_and(|it| it.steps.is_some());
+            let check_audit = |rest: &mut Rest| {
+                if has_digests {
+                    source.txn.expect::<AuditStep>(&row.step(rest.clone().step()?))?;
+                }
+                rest.scope().and_then(|_| rest.clone().tail())
+            };
+            self.adopt_records::<Audit, _>(source, row, check_audit)?;
+            self.adopt_records::<AuditStep, _>(source, row, Rest::step)?;
+            self.adopt_records::<AuditSummary, _>(source, row, |_| Ok(()))?;
+            self.adopt_records::<HistoryCut, _>(source, row, Rest::number)?;
+            self.adopt_records::<StepPiece, _>(source, row, Rest::number)?;
+            self.adopt_records::<TensorNames, _>(source, row, Rest::number)?;
+            self.adopt_records::<Attempt, _>(source, row, Rest::number)?;
+            self.adopt_records::<History, _>(source, &self.row.number(id), |_| Ok(()))?;
+        }
+        Ok(())
+    }
+
     /// Notes that an attempt has begun, or that one of its members has ended.
     pub(super) fn note_attempt(&mut self, row: &RowKey, part: &pb::StepRecord) -> Result<()> {
         let mut attempt = self.txn.get::<Attempt>(&row.number(part.attempt))?.unwrap_or_default();

@@ -14,6 +14,7 @@ use super::records::{Counter, ExpiredLeases, Expiry, Lease, LeaseCount};
 use super::row_key::{Rest, RowKey};
 use crate::base::error::{Result, ensure};
 use crate::model::{GeneratorId, GeneratorKind, Reservation};
+use crate::wire::pb;
 
 /// A lease that someone else ends sooner than this has cost more than it has saved.
 const BRIEF_MS: u64 = 50;
@@ -74,6 +75,7 @@ impl RunTransaction<'_, '_> {
         ensure!(lease != 0, InvalidArgument, "the lease's id is missing; pick a random one");
         ensure!(count > 0, InvalidArgument, "the count is 0; lease one offset or more");
         ensure!(!self.is_leased(lease)?, AlreadyExists, "there is already a lease {lease}");
+        self.check_unfenced()?;
         let (row, counter) = self.counter(id)?;
         let since_ms = self.now_ms.abs_diff(counter.lent_at_ms);
         let is_contested = counter.contests >= CONTESTS && since_ms < DECLINE_MS;
@@ -88,7 +90,7 @@ impl RunTransaction<'_, '_> {
         let (mark, lent_at_ms) = (start.saturating_add(count), self.now_ms);
         self.txn.put(&row, &Counter { offset: mark, lease, lent_at_ms, contests, ..counter });
         let state = row.as_bytes()[self.row.as_bytes().len()..].to_vec().into();
-        self.txn.put(&self.row.number(lease), &Lease { state, start });
+        self.txn.put(&self.row.number(lease), &Lease { state, start, holder: self.actor() });
         self.txn.put(&self.row, &LeaseCount { open: self.lease_count()? + 1 });
         Ok(Offer::Granted(Reservation { seed, offset: start, count: mark - start }))
     }
@@ -122,7 +124,7 @@ impl RunTransaction<'_, '_> {
     pub fn expire(&mut self, lease: u64) -> Result<Option<Expired>> {
         let lent = self.lent_state(lease)?;
         self.forget_lease(lease)?;
-        let Some((row, counter, Lease { state, start })) = lent else { return Ok(None) };
+        let Some((row, counter, Lease { state, start, .. })) = lent else { return Ok(None) };
         let (mark, mut all) = (counter.offset, self.expiries()?);
         self.txn.put(&row, &Counter { lease: 0, ..counter });
         all.push(Expiry { lease, start, mark });
@@ -140,6 +142,18 @@ impl RunTransaction<'_, '_> {
     pub fn skipped(&self, lease: u64, offset: Option<u64>) -> Result<u64> {
         let expiry = self.expiries()?.into_iter().find(|it| it.lease == lease);
         Ok(expiry.map_or(0, |it| it.mark.saturating_sub(offset.unwrap_or(it.start))))
+    }
+
+    pub(super) fn active_leases(&self, most: usize) -> Result<Vec<pb::ActiveLease>> {
+        let mut active = Vec::new();
+        for found in self.txn.scan_from::<Lease>(&self.row, &[]).take(most) {
+            if let Some((_, counter, lease)) = self.lent_state(found?.0.number()?)? {
+                let id = GeneratorId::current(Rest::new(lease.state).generator()?);
+                let (holder, start, mark) = (lease.holder, lease.start, counter.offset);
+                active.push(pb::ActiveLease { generator: Some((&id).into()), holder, start, mark });
+            }
+        }
+        Ok(active)
     }
 
     /// Reads a counter whose offset matters. If it is lent, the command goes on with the mark, so
@@ -193,7 +207,7 @@ impl RunTransaction<'_, '_> {
         Ok(self.txn.get::<ExpiredLeases>(&self.row)?.unwrap_or_default().all)
     }
 
-    fn lease_count(&self) -> Result<u64> {
+    pub(super) fn lease_count(&self) -> Result<u64> {
         Ok(self.txn.get::<LeaseCount>(&self.row)?.map_or(0, |count| count.open))
     }
 }

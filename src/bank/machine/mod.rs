@@ -2,12 +2,18 @@
 //! is a reply and the [`Changes`] to persist before sending it. Time and entropy are arguments,
 //! and nothing here knows of disks or gRPC.
 
+mod activity;
+mod archives;
 mod audit;
 mod audit_steps;
+mod backups;
 mod catalog;
 mod checkpoints;
 mod cut;
+mod deleting;
 mod devices;
+mod events;
+mod expiry;
 mod generators;
 mod histories;
 mod leases;
@@ -26,18 +32,23 @@ mod tests;
 mod transaction;
 mod verify;
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+pub use activity::Actor;
+pub use archives::Cursor;
 #[cfg(feature = "etcd")]
-pub use catalog::catalog_entry;
+pub use archives::is_archived;
+#[cfg(feature = "etcd")]
+pub use catalog::CatalogEntry;
 pub use catalog::is_in_catalog;
 pub use checkpoints::{CheckpointName, Claim, Contribution};
 pub use leases::{Expired, Offer};
 pub use overlay::{Changes, Overlay, Records, Scan, lay_over};
 pub use page::{Page, PageRequest};
 pub use records::{AuditStep, AuditStream};
-use records::{Header, Label, MemberReply, Seeding, SnapshotChunk};
-use row_key::{Rest, RowKey};
+use records::{Header, Seeding};
+use row_key::RowKey;
 pub use row_key::{first_key_past, table_and_run};
 pub use sessions::CallId;
 use transaction::Transaction;
@@ -65,6 +76,7 @@ pub struct RunTransaction<'b, 's> {
     txn: &'b mut Transaction<'s>,
     now_ms: u64,
     entropy: &'b mut Entropy<'s>,
+    actor: Option<Arc<dyn Actor>>,
 }
 
 impl<'s> Bank<'s> {
@@ -92,6 +104,7 @@ impl<'s> Bank<'s> {
             txn: &mut self.txn,
             now_ms: self.now_ms,
             entropy: self.entropy,
+            actor: None,
         })
     }
 
@@ -100,10 +113,8 @@ impl<'s> Bank<'s> {
         request: &PageRequest,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Page<RunInfo>> {
-        // Filtered before paging, since a page's token spells the next name.
-        let wanted = |rest: &Rest| rest.clone().text().is_ok_and(|name| is_wanted(&name));
-        let page = self.txn.page_where::<Header>(&RowKey::default(), request, wanted)?;
-        page.try_map(|(mut rest, _)| self.run(&rest.text()?)?.info())
+        let page = self.txn.page_of_runs::<Header>(request, is_wanted)?;
+        page.try_map(|(name, _)| self.run(&name)?.info())
     }
 
     /// What to persist. If any stored record was unreadable, no reply may be sent.
@@ -161,21 +172,11 @@ impl RunTransaction<'_, '_> {
             root_seed: self.txn.get::<Seeding>(&self.row)?.and_then(|seeding| seeding.root_seed),
             generator_count: header.generator_count,
             snapshot_count: header.snapshot_count,
+            is_fenced: header.is_fenced,
+            backup: (header.backup != 0).then_some(header.backup),
+            active_at: (header.active_at_ms != 0).then(|| system_time(header.active_at_ms)),
+            stored_bytes: header.stored_bytes,
         })
-    }
-
-    /// Removes everything but the sessions, which must outlive the run so that a retried delete
-    /// cannot take a newer run of the same name.
-    pub fn delete(&mut self) -> Result<()> {
-        let header = self.header()?;
-        self.clear_contents()?;
-        let snapshots = self.txn.delete_under::<Label>(&self.row)?;
-        self.txn.assert(snapshots == header.snapshot_count, "a run counts its snapshots")?;
-        self.txn.delete_under::<SnapshotChunk>(&self.row)?;
-        self.txn.delete_under::<MemberReply>(&self.row)?;
-        self.delete_histories()?;
-        self.txn.delete::<Header>(&self.row);
-        Ok(())
     }
 
     fn check_incarnation(&self, known: u64) -> Result<()> {

@@ -52,7 +52,19 @@ impl Transaction<'_> {
         self.page_where(prefix, request, |_| true)
     }
 
-    pub fn page_where<R: Record>(
+    /// The records of all runs that are wanted, each with its run's name.
+    pub fn page_of_runs<R: Record>(
+        &self,
+        request: &PageRequest,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Page<(String, R)>> {
+        // Filtered before paging, since a page's token spells the next name.
+        let wanted = |rest: &Rest| rest.clone().text().is_ok_and(|name| is_wanted(&name));
+        let page = self.page_where(&RowKey::default(), request, wanted)?;
+        page.try_map(|(mut rest, record)| Ok((rest.text()?, record)))
+    }
+
+    fn page_where<R: Record>(
         &self,
         prefix: &RowKey,
         request: &PageRequest,

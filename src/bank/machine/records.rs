@@ -1,6 +1,7 @@
 //! What is stored, as protobuf messages. These bytes outlive releases: add fields and tables,
 //! and never renumber or reuse one. Each comment gives the record's row key after the run's name,
-//! or for the tables of the audit, after the history.
+//! or for the tables of the audit, after the history. A new table of a run's own has to be
+//! [unpacked](super::archives) too, and makes a new version of backup files.
 
 use std::collections::BTreeMap;
 
@@ -21,6 +22,9 @@ macro_rules! tables {
 }
 
 tables! {
+    b'1' => Archive,
+    b'2' => ArchivePiece,
+    b'3' => EventLog,
     b'a' => Audit,
     b'b' => AuditSummary,
     b'c' => SnapshotChunk,
@@ -43,8 +47,10 @@ tables! {
     b't' => StepPiece,
     b'u' => TensorNames,
     b'v' => Attempt,
+    b'w' => Event,
     b'x' => SessionCount,
     b'y' => Session,
+    b'y' => LastUse,
     b'z' => Receipt,
 }
 
@@ -68,6 +74,18 @@ pub struct Header {
     /// The id of the audit's current history.
     #[prost(fixed64, tag = "7")]
     pub history: u64,
+    /// It has come from a backup, so its offsets may have been handed out already.
+    #[prost(bool, tag = "8")]
+    pub is_fenced: bool,
+    /// The id of the backup that it has come from, or 0.
+    #[prost(fixed64, tag = "9")]
+    pub backup: u64,
+    /// When a call last changed it, or 0 if that was not noted.
+    #[prost(uint64, tag = "10")]
+    pub active_at_ms: u64,
+    /// Only in a catalog that is kept apart from the run's records.
+    #[prost(uint64, optional, tag = "11")]
+    pub stored_bytes: Option<u64>,
 }
 
 /// Nothing more. Decides the seed of a device on its first use.
@@ -78,6 +96,9 @@ pub struct Seeding {
     /// Oldest first; the last one that matches wins.
     #[prost(message, repeated, tag = "2")]
     pub overrides: Vec<SeedOverride>,
+    /// Where a new generator starts, unless an override seeds it. Only a skip raises it.
+    #[prost(uint64, tag = "3")]
+    pub first_offset: u64,
 }
 
 #[derive(Message)]
@@ -90,6 +111,8 @@ pub struct SeedOverride {
     pub seed: u64,
     #[prost(bool, tag = "4")]
     pub distinct: bool,
+    #[prost(uint64, tag = "5")]
+    pub first_offset: u64,
 }
 
 /// The node's label.
@@ -147,6 +170,8 @@ pub struct Lease {
     /// The state's offset when it was lent.
     #[prost(uint64, tag = "2")]
     pub start: u64,
+    #[prost(message, optional, tag = "3")]
+    pub holder: Option<pb::Actor>,
 }
 
 /// Nothing more.
@@ -246,6 +271,15 @@ pub struct SessionCount {
 pub struct Session {
     #[prost(uint64, tag = "1")]
     pub last_used_ms: u64,
+    #[prost(message, optional, tag = "2")]
+    pub actor: Option<pb::Actor>,
+}
+
+/// What every call reads of its [`Session`]. Decoding no more spares it two allocations.
+#[derive(Message)]
+pub struct LastUse {
+    #[prost(uint64, tag = "1")]
+    pub at_ms: u64,
 }
 
 /// The session's id and the lane. The outcome of the lane's last call.
@@ -397,4 +431,59 @@ pub struct Attempt {
     pub ended: Vec<u32>,
     #[prost(uint64, tag = "5")]
     pub ended_at_step: u64,
+}
+
+/// The deleted run's last incarnation, or the id of the backup that is being uploaded.
+#[derive(Message)]
+pub struct Archive {
+    /// Absent for an upload.
+    #[prost(message, optional, tag = "1")]
+    pub deleted: Option<Header>,
+    /// When it was deleted, or when its latest piece was uploaded.
+    #[prost(uint64, tag = "2")]
+    pub stored_at_ms: u64,
+    #[prost(uint32, tag = "3")]
+    pub piece_count: u32,
+    #[prost(uint64, tag = "4")]
+    pub bytes: u64,
+    /// Says which was deleted later, as a clock cannot be trusted to.
+    #[prost(uint64, tag = "5")]
+    pub number: u64,
+}
+
+/// The archive's id and the piece's number. Backup files hold these too.
+#[derive(Message)]
+pub struct ArchivePiece {
+    #[prost(message, repeated, tag = "1")]
+    pub records: Vec<ArchivedRecord>,
+}
+
+#[derive(Message)]
+pub struct ArchivedRecord {
+    #[prost(uint32, tag = "1")]
+    pub table: u32,
+    /// Its row key, after the run's name.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub rest: Bytes,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub value: Bytes,
+}
+
+/// Nothing more. It outlives the run.
+#[derive(Message)]
+pub struct EventLog {
+    /// Of the events that concern the whole run or a snapshot.
+    #[prost(uint64, tag = "1")]
+    pub run_events: u64,
+    #[prost(uint64, tag = "2")]
+    pub generator_events: u64,
+    #[prost(uint64, tag = "3")]
+    pub last_at_ms: u64,
+}
+
+/// Which of the two rings it is in, and its place there.
+#[derive(Message)]
+pub struct Event {
+    #[prost(message, required, tag = "1")]
+    pub event: pb::Event,
 }

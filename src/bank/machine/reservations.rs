@@ -77,6 +77,7 @@ impl<'b, 's> RunTransaction<'b, 's> {
         id: &GeneratorId,
         take: impl FnOnce(&mut Dispenser<'_, 'b, 's>) -> T,
     ) -> Result<T> {
+        self.check_unfenced()?;
         let savepoint = self.txn.savepoint();
         let (row, counter) = self.atomically(|run| run.counter(id))?;
         let start = counter.offset;

@@ -1,6 +1,7 @@
 //! Where a device's seed comes from: the root seed, unless a seed was set for all.
 
 use super::RunTransaction;
+use super::events::{Action, Position, abridged};
 use super::records::{Generator, SeedOverride, Seeding};
 use crate::base::error::{Result, ensure};
 use crate::model::{Device, DeviceSet, GeneratorKind, GeneratorState};
@@ -10,11 +11,10 @@ impl RunTransaction<'_, '_> {
     /// Seeds the devices of `set`, now and on later first use, and counts those in use now.
     pub fn manual_seed_all(&mut self, set: &DeviceSet, seed: u64, distinct: bool) -> Result<u64> {
         let is_root_seed = distinct && set.is_whole_run();
-        let seeding = if is_root_seed {
-            Seeding { root_seed: Some(seed), overrides: Vec::new() }
-        } else {
-            self.seeding()?.overridden(set, seed, distinct)?
-        };
+        let old = self.seeding()?;
+        let old_root_seed = old.root_seed.filter(|_| is_root_seed);
+        let seeding =
+            if is_root_seed { old.rooted(seed)? } else { old.overridden(set, seed, distinct)? };
         self.txn.put(&self.row, &seeding);
         self.update_header(|_| ())?;
 
@@ -22,10 +22,20 @@ impl RunTransaction<'_, '_> {
         // after it, so a new root seed reaches the CPUs too.
         let mut devices = self.used_devices(set.node())?;
         devices.retain(|device| is_root_seed || set.contains(device));
+        let mut were = Vec::new();
         for device in &devices {
             let seed = if distinct { self.derived_seed(seed, device)? } else { seed };
-            self.reseed(device, seed)?;
+            were.push(self.reseed(device, seed)?);
         }
+        let old = old_root_seed.map_or_else(|| abridged(&were), |it| format!("root seed {it}"));
+        let kind = if is_root_seed {
+            "root "
+        } else if distinct {
+            "seeds derived from "
+        } else {
+            ""
+        };
+        self.note(Action::Reseed, set, old, format_args!("{kind}seed {seed}"))?;
         Ok(devices.len() as u64)
     }
 
@@ -47,19 +57,18 @@ impl RunTransaction<'_, '_> {
         Ok(root_seed)
     }
 
-    /// The seed that `device` starts with if it is first used now.
-    pub(super) fn default_seed(&mut self, device: &Device) -> Result<u64> {
-        for rule in self.seeding()?.overrides.iter().rev() {
+    /// Where `device` starts if it is first used now.
+    pub(super) fn default_position(&mut self, device: &Device) -> Result<Position> {
+        let seeding = self.seeding()?;
+        for rule in seeding.overrides.iter().rev() {
             if rule.devices()?.contains(device) {
-                return if rule.distinct {
-                    self.derived_seed(rule.seed, device)
-                } else {
-                    Ok(rule.seed)
-                };
+                let seed =
+                    if rule.distinct { self.derived_seed(rule.seed, device)? } else { rule.seed };
+                return Ok(Position(seed, rule.first_offset));
             }
         }
         let root_seed = self.root_seed()?;
-        self.derived_seed(root_seed, device)
+        Ok(Position(self.derived_seed(root_seed, device)?, seeding.first_offset))
     }
 
     /// The root seed, drawn now if nobody has given one.
@@ -85,15 +94,27 @@ impl RunTransaction<'_, '_> {
 
     /// Unlike `manual_seed`, this reaches a device that its node has since declared away, which
     /// would otherwise come back with its old seed.
-    fn reseed(&mut self, device: &Device, seed: u64) -> Result<()> {
+    fn reseed(&mut self, device: &Device, seed: u64) -> Result<Position> {
         let row = self.row.generator(&GeneratorKind::Device(device.clone()));
         let row = row.number(self.txn.expect::<Generator>(&row)?.state_index);
         let counter = self.needed_counter(&row)?;
-        self.replace_state(&row, &counter, &GeneratorState::new(seed, 0))
+        self.replace_state(&row, &counter, &GeneratorState::new(seed, 0))?;
+        Ok(Position::from(&counter))
     }
 }
 
 impl Seeding {
+    /// Seeding starts a device at offset 0. After a skip that takes overrides, since named
+    /// generators still have to start further on.
+    fn rooted(self, seed: u64) -> Result<Self> {
+        let rooted = Self { root_seed: Some(seed), overrides: Vec::new(), ..self };
+        if rooted.first_offset == 0 {
+            return Ok(rooted);
+        }
+        let rooted = rooted.overridden(&DeviceSet::new(None, None)?, seed, true)?;
+        rooted.overridden(&DeviceSet::new(None, Some("cpu"))?, seed, true)
+    }
+
     /// Drops the overrides that the new one hides, so that reseeding does not pile them up.
     fn overridden(self, set: &DeviceSet, seed: u64, distinct: bool) -> Result<Self> {
         let mut overrides = Vec::new();
@@ -104,7 +125,7 @@ impl Seeding {
         }
         let node = set.node().map(str::to_owned);
         let device_type = set.device_type().map(str::to_owned);
-        overrides.push(SeedOverride { node, device_type, seed, distinct });
+        overrides.push(SeedOverride { node, device_type, seed, distinct, first_offset: 0 });
         Ok(Self { overrides, ..self })
     }
 }

@@ -5,17 +5,14 @@
 //! next. So the bookkeeping is bounded without acknowledgements. Sessions are no part of a
 //! snapshot: they outlive a restore, which is how a retried restore counts once.
 
-use itertools::Itertools;
 use prost::Message;
 
-use super::records::{Receipt, Session, SessionCount};
+use super::RunTransaction;
+use super::activity::LAST_USE_LAG_MS;
+use super::records::{LastUse, Receipt, Session, SessionCount};
 use super::row_key::RowKey;
-use super::{Bank, RunTransaction};
 use crate::base::error::{Error, Result, bail, ensure, error};
 use crate::base::limits::{LANES_PER_SESSION, NAMES_WITH_SESSIONS, SESSION_IDLE, SESSIONS_PER_RUN};
-
-/// How far a session's stored time of last use may lag, to spare most calls a write.
-const LAST_USE_LAG_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CallId {
@@ -44,7 +41,8 @@ impl RunTransaction<'_, '_> {
         }
         // Random, so that no other server or earlier data directory has issued it.
         let id = self.random_token();
-        self.txn.put(&self.row.number(id), &Session { last_used_ms: self.now_ms });
+        let session = Session { last_used_ms: self.now_ms, actor: self.actor() };
+        self.txn.put(&self.row.number(id), &session);
         self.txn.put(&self.row, &SessionCount { open: open + 1 });
         Ok(id)
     }
@@ -77,7 +75,7 @@ impl RunTransaction<'_, '_> {
             "a call id needs a lane below {LANES_PER_SESSION} and a sequence of 1 or more"
         );
         let session_row = self.row.number(id.session);
-        let Some(session) = self.txn.get::<Session>(&session_row)? else {
+        let Some(last_use) = self.txn.get::<LastUse>(&session_row)? else {
             bail!(
                 SessionExpired,
                 "session {} has expired, so it is unknown whether an earlier attempt at this call \
@@ -97,38 +95,31 @@ impl RunTransaction<'_, '_> {
             return outcome;
         }
         self.txn.put(&lane_row, &receipt(id, &outcome));
-        if self.now_ms.abs_diff(session.last_used_ms) > LAST_USE_LAG_MS {
-            self.txn.put(&session_row, &Session { last_used_ms: self.now_ms });
+        if self.now_ms.abs_diff(last_use.at_ms) > LAST_USE_LAG_MS {
+            self.txn.put(&session_row, &Session { last_used_ms: self.now_ms, actor: self.actor() });
         }
         outcome
     }
 
     /// Closes the sessions of callers that went away without doing so.
-    pub fn expire_sessions(&mut self) -> Result<()> {
+    pub(super) fn expire_sessions(&mut self) -> Result<()> {
         for (mut rest, session) in self.txn.scan::<Session>(&self.row)? {
-            if is_idle(&session, self.now_ms) {
+            if session.is_idle(self.now_ms) {
                 self.close_session(rest.number()?)?;
             }
         }
         Ok(())
     }
 
-    fn open_sessions(&self) -> Result<u64> {
+    pub(super) fn open_sessions(&self) -> Result<u64> {
         Ok(self.txn.get::<SessionCount>(&self.row)?.map_or(0, |count| count.open))
     }
 }
 
-impl Bank<'_> {
-    pub fn runs_with_idle_sessions(&self) -> Result<Vec<String>> {
-        let every_run = RowKey::default();
-        let sessions = self.txn.scan_from::<Session>(&every_run, &[]);
-        let idle = sessions.filter_ok(|(_, session)| is_idle(session, self.now_ms));
-        idle.map(|found| found?.0.text()).dedup().collect()
+impl Session {
+    pub(super) fn is_idle(&self, now_ms: u64) -> bool {
+        now_ms.saturating_sub(self.last_used_ms) > SESSION_IDLE.as_millis() as u64 + LAST_USE_LAG_MS
     }
-}
-
-fn is_idle(session: &Session, now_ms: u64) -> bool {
-    now_ms.saturating_sub(session.last_used_ms) > SESSION_IDLE.as_millis() as u64 + LAST_USE_LAG_MS
 }
 
 fn receipt(id: CallId, outcome: &Result<impl Message>) -> Receipt {

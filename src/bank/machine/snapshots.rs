@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
+use super::events::Action;
 use super::records::{Header, Label, SnapshotChunk};
-use super::row_key::RowKey;
+use super::row_key::{Rest, RowKey};
 use super::{Page, PageRequest, RunTransaction, system_time, unix_ms};
 use crate::base::error::{Result, ensure};
 use crate::base::limits::{
@@ -87,15 +88,7 @@ impl RunTransaction<'_, '_> {
     /// For the end of a command that has stored a snapshot. A restore is never refused for this.
     pub fn check_snapshot_quota(&self, quota: Option<u64>) -> Result<()> {
         let Some(quota) = quota else { return Ok(()) };
-        let mut bytes = 0;
-        for (label, record) in self.txn.scan::<Label>(&self.row)? {
-            bytes += record.stored_bytes;
-            if record.stored_bytes == 0 {
-                for found in self.txn.scan_from::<SnapshotChunk>(&self.row.join(&label), &[]) {
-                    bytes += found?.1.data.len() as u64;
-                }
-            }
-        }
+        let bytes = self.snapshot_bytes()?;
         ensure!(
             bytes <= quota,
             LimitExceeded,
@@ -106,9 +99,36 @@ impl RunTransaction<'_, '_> {
         Ok(())
     }
 
+    pub(super) fn snapshot_bytes(&self) -> Result<u64> {
+        let labels = self.txn.scan::<Label>(&self.row)?;
+        labels.iter().map(|(label, record)| self.bytes_of(label, record)).sum()
+    }
+
+    fn bytes_of(&self, label: &Rest, record: &Label) -> Result<u64> {
+        if record.stored_bytes > 0 {
+            return Ok(record.stored_bytes);
+        }
+        let row = self.row.join(label);
+        let chunks = self.txn.scan_from::<SnapshotChunk>(&row, &[]);
+        chunks.map(|found| Ok(found?.1.data.len() as u64)).sum()
+    }
+
+    pub(super) fn adopt_snapshots(&mut self, source: &RunTransaction) -> Result<()> {
+        for (mut rest, record) in source.txn.scan::<Label>(&self.row)? {
+            let row = self.row.text(&rest.text()?);
+            ensure!(rest.as_bytes().is_empty(), InvalidSnapshot, "a label is malformed");
+            self.txn.put(&row, &record);
+            self.adopt_records::<SnapshotChunk, _>(source, &row, Rest::number)?;
+        }
+        Ok(())
+    }
+
     pub fn list_snapshots(&self, request: &PageRequest) -> Result<Page<SnapshotInfo>> {
         let page = self.txn.page(&self.row, request)?;
-        page.try_map(|(mut rest, record)| Ok(summarize(rest.text()?, &record)))
+        page.try_map(|(mut rest, record)| {
+            let stored_bytes = self.bytes_of(&rest, &record)?;
+            Ok(summarize(rest.text()?, &Label { stored_bytes, ..record }))
+        })
     }
 
     pub fn load_snapshot(&self, label: &str) -> Result<Snapshot> {
@@ -121,7 +141,8 @@ impl RunTransaction<'_, '_> {
 
     pub fn delete_snapshot(&mut self, label: &str) -> Result<()> {
         let row = self.snapshot_row(label)?;
-        self.discard_snapshot(&row)
+        self.discard_snapshot(&row)?;
+        self.note(Action::DeleteSnapshot, format_args!("{label:?}"), "", "")
     }
 
     /// Replaces the run with `snapshot` under a new incarnation. Stored snapshots stay, and gain
@@ -131,8 +152,19 @@ impl RunTransaction<'_, '_> {
         snapshot: Snapshot,
         rename_nodes: &BTreeMap<String, String>,
     ) -> Result<Option<String>> {
+        self.restore_as(Action::Restore, snapshot, rename_nodes)
+    }
+
+    pub(super) fn restore_as(
+        &mut self,
+        action: Action,
+        snapshot: Snapshot,
+        rename_nodes: &BTreeMap<String, String>,
+    ) -> Result<Option<String>> {
         let (history, cut_at_ms) = (self.history_of(&snapshot)?, unix_ms(snapshot.created_at()));
-        let undo_label = self.restore_into(history, snapshot, rename_nodes)?;
+        let origin = snapshot.origin(&self.name);
+        let undo_label =
+            self.noting(action, origin, |run| run.restore_into(history, snapshot, rename_nodes))?;
         self.abandon_audit_after(&self.row.history(history), cut_at_ms)?;
         self.note_cut(cut_at_ms)?;
         Ok(undo_label)
@@ -151,7 +183,7 @@ impl RunTransaction<'_, '_> {
         self.take_up(history)?;
         self.install(contents)?;
         let incarnation = self.random_token();
-        self.update_header(|header| header.incarnation = incarnation)?;
+        self.update_header(|header| (header.incarnation, header.is_fenced) = (incarnation, false))?;
         Ok(undo_label)
     }
 
@@ -288,7 +320,8 @@ pub(super) fn check_label(label: &str) -> Result<()> {
 }
 
 fn summarize(label: String, record: &Label) -> SnapshotInfo {
-    let Label { created_at_ms, generator_count, key_count, member_count, .. } = *record;
+    let Label { created_at_ms, generator_count, key_count, member_count, stored_bytes, .. } =
+        *record;
     let created_at = system_time(created_at_ms);
-    SnapshotInfo { label, created_at, generator_count, key_count, member_count }
+    SnapshotInfo { label, created_at, generator_count, key_count, member_count, stored_bytes }
 }

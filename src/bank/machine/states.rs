@@ -1,6 +1,7 @@
 //! Reading, replacing, seeding and drawing from one of a generator's states.
 
 use super::RunTransaction;
+use super::events::{Action, Position};
 use super::records::{Counter, Engine, Key, RetiredPrefix};
 use super::row_key::RowKey;
 use crate::base::error::{Result, ensure};
@@ -16,18 +17,20 @@ impl RunTransaction<'_, '_> {
     }
 
     pub fn set_state(&mut self, id: &GeneratorId, state: &GeneratorState) -> Result<()> {
-        let (row, counter) = self.counter(id)?;
-        self.replace_state(&row, &counter, state)
+        let old = self.swap_state(id, state)?;
+        self.note(Action::SetState, id, old, Position::from(state))
     }
 
     pub fn manual_seed(&mut self, id: &GeneratorId, seed: u64) -> Result<()> {
-        self.set_state(id, &GeneratorState::new(seed, 0))
+        let old = self.swap_state(id, &GeneratorState::new(seed, 0))?;
+        self.note(Action::Reseed, id, old, Position(seed, 0))
     }
 
     /// Picks a random seed. The offset carries on, so the keys stay valid.
     pub fn seed(&mut self, id: &GeneratorId) -> Result<u64> {
         let (row, counter) = self.counter(id)?;
         let seed = self.random_seed();
+        self.note(Action::Reseed, id, Position::from(&counter), Position(seed, counter.offset))?;
         self.txn.put(&row, &Counter { seed, ..counter });
         self.write_engine(&row, None);
         Ok(seed)
@@ -48,6 +51,7 @@ impl RunTransaction<'_, '_> {
         id: &GeneratorId,
         draws: impl FnOnce(&mut Mt19937_64) -> T,
     ) -> Result<T> {
+        self.check_unfenced()?;
         // The engine is no part of a lease, and the seed stays as it is during one.
         let row = self.state_row(id)?;
         let counter: Counter = self.txn.expect(&row)?;
@@ -60,6 +64,16 @@ impl RunTransaction<'_, '_> {
             self.write_engine(&row, Some(&engine));
         }
         Ok(drawn)
+    }
+
+    /// Returns where the state was.
+    pub(super) fn swap_state(
+        &mut self,
+        id: &GeneratorId,
+        new: &GeneratorState,
+    ) -> Result<Position> {
+        let (row, counter) = self.counter(id)?;
+        self.replace_state(&row, &counter, new).map(|()| Position::from(&counter))
     }
 
     /// Starts a new life of the state, which the old one's keys have no part in.

@@ -155,7 +155,7 @@ impl RunTransaction<'_, '_> {
         if stored.parts.contains(&id) {
             return Ok(());
         }
-        history.bytes -= weight(&stored);
+        history.bytes = history.bytes.saturating_sub(weight(&stored));
         stored.parts.push(id);
         for record in steps::points(&part, names) {
             let stream = pb::AuditStream {
@@ -194,7 +194,8 @@ impl RunTransaction<'_, '_> {
     }
 
     fn clear_pieces(&mut self, place: &RowKey, history: &mut History) -> Result<()> {
-        history.bytes -= self.txn.scan(place)?.iter().map(|(_, it)| weight(it)).sum::<u64>();
+        let cleared = self.txn.scan(place)?.iter().map(|(_, it)| weight(it)).sum();
+        history.bytes = history.bytes.saturating_sub(cleared);
         self.txn.delete_under::<StepPiece>(place).map(drop)
     }
 
@@ -209,7 +210,7 @@ impl RunTransaction<'_, '_> {
                 if stored.piece.folded {
                     continue;
                 }
-                history.bytes -= weight(&stored);
+                history.bytes = history.bytes.saturating_sub(weight(&stored));
                 strip(&mut stored.piece);
                 stored.piece.folded = true;
                 // A store would leave a row that merely shrinks alone on its page.

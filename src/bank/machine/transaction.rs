@@ -7,7 +7,9 @@ use bytes::Bytes;
 use itertools::Itertools;
 
 use super::overlay::{Changes, Overlay, Records};
-use super::records::{Generator, Header, LeaseCount, Node, Record, Session, SessionCount};
+use super::records::{
+    Event, EventLog, Generator, Header, LeaseCount, Node, Record, Session, SessionCount,
+};
 use super::row_key::{Rest, RowKey, first_key_past};
 use crate::base::error::{Error, Result, ensure, error};
 
@@ -89,13 +91,21 @@ impl<'s> Transaction<'s> {
         prefix: &RowKey,
         start: &[u8],
     ) -> impl Iterator<Item = Result<(Rest, R)>> {
-        let prefix = prefix.in_table::<R>();
-        let found = self.overlay().scan(&[&prefix[..], start].concat(), &first_key_past(&prefix));
-        found.map(move |entry| {
-            self.note_fault(entry.and_then(|(key, value)| {
-                Ok((Rest::new(key.slice(prefix.len()..)), decode(value)?))
-            }))
+        self.scan_encoded(&prefix.in_table::<R>(), start).map(|found| {
+            let (rest, value) = found?;
+            Ok((Rest::new(rest), self.note_fault(decode(value))?))
         })
+    }
+
+    /// Like `scan_from`, for a `prefix` that starts with any table's letter.
+    pub fn scan_encoded<'t>(
+        &'t self,
+        prefix: &[u8],
+        start: &[u8],
+    ) -> impl Iterator<Item = Result<(Bytes, Bytes)>> + use<'t, 's> {
+        let found = self.overlay().scan(&[prefix, start].concat(), &first_key_past(prefix));
+        let skipped = prefix.len();
+        found.map(move |it| self.note_fault(it).map(|(key, value)| (key.slice(skipped..), value)))
     }
 
     pub fn count<R: Record>(&self, prefix: &RowKey) -> Result<usize> {
@@ -127,14 +137,16 @@ impl<'s> Transaction<'s> {
         Savepoint(self.undo.len())
     }
 
-    /// Refuses what was written since `savepoint` if the disk has no room for it. Sessions are let
-    /// through, since even a delete needs one.
+    /// Refuses what was written since `savepoint` if the disk has no room for it. Sessions and
+    /// events are let through, since even a delete needs one of each.
     pub fn check_room(&self, savepoint: Savepoint) -> Result<()> {
         if self.written_bytes <= self.room {
             return Ok(());
         }
         let keys = self.undo[savepoint.0..].iter().map(|(key, _)| key);
-        let keys = keys.filter(|key| !matches!(key[0], Session::TABLE | SessionCount::TABLE));
+        let keys = keys.filter(|key| {
+            !matches!(key[0], Session::TABLE | SessionCount::TABLE | Event::TABLE | EventLog::TABLE)
+        });
         let size = |key: &Bytes| self.changes[key].as_ref().map_or(0, |it| key.len() + it.len());
         let bytes: usize = keys.clone().map(size).sum();
         let is_rewrite = || -> Result<bool> {
@@ -148,8 +160,8 @@ impl<'s> Transaction<'s> {
         ensure!(
             bytes as u64 <= self.room || (bytes <= REWRITE_BYTES && is_rewrite()?),
             Overloaded,
-            "the server's disk is too full to store {bytes} more bytes; delete runs or snapshots, or \
-             free space on that disk"
+            "the server's disk is too full to store {bytes} more bytes; delete snapshots, \
+             purge runs, or free space on that disk"
         );
         Ok(())
     }

@@ -5,6 +5,7 @@ use super::row_key::RowKey;
 use super::{Bank, RunTransaction};
 use crate::base::error::Result;
 use crate::model::RunInfo;
+use crate::model::snapshot::Snapshot;
 
 pub struct Verified {
     pub info: RunInfo,
@@ -17,14 +18,18 @@ impl Bank<'_> {
         let headers = self.txn.scan::<Header>(&RowKey::default())?.into_iter();
         let names: Vec<_> = headers.map(|(mut rest, _)| rest.text()).collect::<Result<_>>()?;
         let verify = |name: String| {
-            self.run(&name)?.verify().map_err(|cause| cause.within(format!("run {name:?}")))
+            let mut run = self.run(&name)?;
+            let info = run.info()?;
+            let cut = run.verified_cut().map_err(|cause| cause.within(format!("run {name:?}")))?;
+            Ok(Verified { info, key_count: cut.key_count() })
         };
         names.into_iter().map(verify).collect()
     }
 }
 
 impl RunTransaction<'_, '_> {
-    fn verify(&mut self) -> Result<Verified> {
+    /// For a copy of the records, since it ends the leases.
+    pub(super) fn verified_cut(&mut self) -> Result<Snapshot> {
         self.expire_all()?;
         let (info, cut) = (self.info()?, self.cut(None, Vec::new())?);
         cut.validate()?;
@@ -36,6 +41,6 @@ impl RunTransaction<'_, '_> {
             let checked = self.load_snapshot(&label).and_then(|stored| stored.validate());
             checked.map_err(|cause| cause.within(format!("snapshot {label:?}")))?;
         }
-        Ok(Verified { info, key_count: cut.key_count() })
+        Ok(cut)
     }
 }

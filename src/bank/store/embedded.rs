@@ -36,6 +36,7 @@ pub struct EmbeddedStore {
     contents: Contents,
     flusher: Flusher,
     journal: Journal,
+    id: u64,
     last_sequence: u64,
     /// This many recent records go to the flusher. With 4,096, a flush takes a few milliseconds.
     batch_length: usize,
@@ -94,6 +95,7 @@ impl EmbeddedStore {
                 writing: Arc::default(),
                 recent: Arc::default(),
             },
+            id: database.meta().store_id,
             last_sequence: database.meta().sequence + commits.len() as u64,
             batch_length: database.meta().journal_sectors as usize / 2,
             flusher: Flusher::new(database),
@@ -112,6 +114,11 @@ impl EmbeddedStore {
             store.write(step.changes(&store.contents)?)?;
         }
         Ok(store)
+    }
+
+    /// It was drawn when the directory was created.
+    pub fn id(&self) -> u64 {
+        self.id
     }
 
     /// [`Store::commit`], which for this store blocks. A sync is brief, and on two cores, handing

@@ -80,7 +80,7 @@ pub fn damage_in(directory: &Path) -> Option<Error> {
 
 /// For an operator. A job's own server has another way on.
 pub fn with_remedy(cause: Error) -> Error {
-    let remedy = "start on an empty data directory and restore from snapshot files";
+    let remedy = "start on an empty data directory and restore a backup or snapshot files";
     if is_damage(&cause) { error!(Storage, "{cause}; {remedy}") } else { cause }
 }
 

@@ -61,9 +61,6 @@ macro_rules! sorted {
 pub(super) use {object, sorted};
 
 sorted! {
-    SeedOverride: SeedOverride { distinct, node, seed, device_type } => {
-        "distinct": distinct, "node": node, "seed": seed, "type": device_type,
-    }
     Node: Node { derives_as, device_counts } => {
         "derives_as": derives_as, "device_counts": Sorted(device_counts),
     }
@@ -93,14 +90,33 @@ sorted! {
 
 impl Serialize for Sorted<'_, Contents> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let Contents { generators, members, nodes, root_seed, seed_overrides } = self.0;
-        let mut object = object!(out, { "generators": Sorted(generators) });
+        let Contents { first_offset, generators, members, nodes, root_seed, seed_overrides } =
+            self.0;
+        let mut object = out.serialize_map(None)?;
+        if let Some(first_offset) = first_offset {
+            object.serialize_entry("first_offset", first_offset)?;
+        }
+        object.serialize_entry("generators", &Sorted(generators))?;
         if let Some(members) = members {
             object.serialize_entry("members", &Sorted(members))?;
         }
         object.serialize_entry("nodes", &Sorted(nodes))?;
         object.serialize_entry("root_seed", root_seed)?;
         object.serialize_entry("seed_overrides", &Sorted(seed_overrides))?;
+        object.end()
+    }
+}
+
+impl Serialize for Sorted<'_, SeedOverride> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let SeedOverride { distinct, first_offset, node, seed, device_type } = self.0;
+        let mut object = object!(out, { "distinct": distinct });
+        if let Some(first_offset) = first_offset {
+            object.serialize_entry("first_offset", first_offset)?;
+        }
+        object.serialize_entry("node", node)?;
+        object.serialize_entry("seed", seed)?;
+        object.serialize_entry("type", device_type)?;
         object.end()
     }
 }

@@ -20,6 +20,9 @@ use crate::rng::Mt19937_64;
 #[serde(deny_unknown_fields)]
 pub struct Contents {
     pub root_seed: Decimal,
+    /// Where a new generator starts, in a run that has been skipped ahead.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "unwrap_or_skip")]
+    pub first_offset: Option<Decimal>,
     /// Oldest first; the last one that matches a device wins.
     pub seed_overrides: Vec<SeedOverride>,
     #[serde(with = "maps_duplicate_key_is_error")]
@@ -33,8 +36,15 @@ pub struct Contents {
 
 impl Contents {
     pub fn empty(root_seed: u64) -> Self {
-        let (seed_overrides, nodes, generators, members) = Default::default();
-        Self { root_seed: Decimal(root_seed), seed_overrides, nodes, generators, members }
+        let (first_offset, seed_overrides, nodes, generators, members) = Default::default();
+        Self {
+            root_seed: Decimal(root_seed),
+            first_offset,
+            seed_overrides,
+            nodes,
+            generators,
+            members,
+        }
     }
 }
 
@@ -47,6 +57,8 @@ pub struct SeedOverride {
     pub device_type: Option<String>,
     pub seed: Decimal,
     pub distinct: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "unwrap_or_skip")]
+    pub first_offset: Option<Decimal>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -15,7 +15,8 @@ use crate::base::text;
 use crate::rng::DERIVATION_VERSION;
 
 pub const FORMAT: &str = "seedbank-snapshot";
-const FORMAT_VERSION: u32 = 1;
+/// Only a run that has been skipped ahead needs it. Any other is written in version 1.
+const FORMAT_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -58,7 +59,7 @@ impl Snapshot {
             _sha256: serde::de::IgnoredAny,
             digest: OnceLock::new(),
             format: FORMAT.to_owned(),
-            format_version: FORMAT_VERSION,
+            format_version: if contents.first_offset.is_some() { FORMAT_VERSION } else { 1 },
             run: run.to_owned(),
             label: label.map(str::to_owned),
             created_at: Timestamp::try_from(now).unwrap_or_default().to_string(),
@@ -180,6 +181,7 @@ mod tests {
             word in text(),
             number: u32,
             has_members: bool,
+            has_skipped: bool,
         ) {
             let map = |value: Value| names.iter().map(|name| (name, value.clone())).collect::<Value>();
             let key = json!({ "seed": "1", "offset": "2", "count": "3", "alignment": number });
@@ -198,6 +200,10 @@ mod tests {
                     generator(json!({ "device": { "node": word, "type": "cuda", "index": "8" } })),
                 ],
             });
+            if has_skipped {
+                contents["first_offset"] = json!("9");
+                contents["seed_overrides"][0]["first_offset"] = json!("10");
+            }
             if has_members {
                 let states = map(json!({ "registered": false, "base64": word }));
                 contents["members"] = json!([{ "environment": map(json!(word)), "states": states }]);

@@ -115,6 +115,15 @@ impl Snapshot {
         members.map(|member| member.attachment().expect("validated")).collect()
     }
 
+    /// Says which snapshot this is, for an event of run `here`.
+    pub(crate) fn origin(&self, here: &str) -> String {
+        let time = || jiff::Timestamp::try_from(self.created_at()).unwrap_or_default();
+        let name = self
+            .label()
+            .map_or_else(|| format!("the cut of {:.0}", time()), |it| format!("{it:?}"));
+        if self.run() == here { name } else { format!("{name} of run {:?}", self.run()) }
+    }
+
     pub(crate) fn generator_count(&self) -> u64 {
         self.contents().generators.len() as u64
     }

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use compaction::Compaction;
 use dashmap::DashMap;
+use itertools::Itertools;
 use membership::Membership;
 use tokio::time::{sleep, timeout};
 
@@ -145,6 +146,15 @@ impl Hosts for Cluster {
     async fn catalog(&self) -> Result<View> {
         self.membership.standing()?;
         self.registry.catalog().await
+    }
+
+    async fn servers(&self) -> Result<Vec<String>> {
+        self.membership.standing()?;
+        Ok(self.registry.servers().await?.0.into_iter().map(|it| it.address).sorted().collect())
+    }
+
+    async fn store_id(&self) -> Result<u64> {
+        self.registry.store_id().await
     }
 
     async fn check_address(&self) -> Result<()> {

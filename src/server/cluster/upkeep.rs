@@ -42,8 +42,8 @@ impl Cluster {
         }
     }
 
-    /// A deleted run's sessions outlive it, and its log may outlive a crash. Once it has an owner
-    /// again, the sessions expire, and the keys go when it is released.
+    /// Only an owner forgets what has expired, and removes the keys of a name that has nothing left.
+    /// So this gives such names an owner.
     pub(super) async fn collect_remains(&self) {
         loop {
             for run in self.registry.remains().await.unwrap_or_default() {

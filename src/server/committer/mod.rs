@@ -28,7 +28,7 @@ use crate::base::limits::QUEUED_COMMANDS;
 
 /// A group takes no more jobs once they have run this long.
 const GROUP_TIME: Duration = Duration::from_millis(10);
-const SESSION_SWEEP: Duration = Duration::from_secs(300);
+const SWEEP_EVERY: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pace {
@@ -36,6 +36,13 @@ pub enum Pace {
     Quick,
     /// May take time in proportion to its run.
     Slow,
+}
+
+impl Pace {
+    /// Of a job that makes this many reservations or draws.
+    pub fn of_length(length: usize) -> Self {
+        if length <= 1024 { Self::Quick } else { Self::Slow }
+    }
 }
 
 /// Applies a command, and returns what releases its reply.
@@ -96,7 +103,7 @@ impl Committer {
         let places = Semaphore::new(QUEUED_COMMANDS).into();
         let recalls = Recalls::default();
         let committer = Self(Arc::new(Shared { queue, places, depth, ending, recalls }));
-        tokio::spawn(committer.clone().expire_sessions());
+        tokio::spawn(committer.clone().forget_expired());
         committer
     }
 
@@ -180,18 +187,17 @@ impl Committer {
     }
 
     /// Waits before the first sweep, so that callers who sat out a long outage can still retry.
-    async fn expire_sessions(self) {
+    async fn forget_expired(self) {
         loop {
             tokio::select! {
                 _ = self.stopped() => return,
-                () = sleep(SESSION_SWEEP) => {}
+                () = sleep(SWEEP_EVERY) => {}
             }
             // Whatever fails here is found again by the next sweep.
-            let runs =
-                self.run(Lane::NO_RUN, Pace::Slow, |bank| bank.runs_with_idle_sessions()).await;
+            let runs = self.run(Lane::NO_RUN, Pace::Slow, |bank| bank.names_with_expired()).await;
             for run in runs.unwrap_or_default() {
                 let lane = Lane::of(&run);
-                _ = self.run(lane, Pace::Slow, move |bank| bank.run(&run)?.expire_sessions()).await;
+                _ = self.run(lane, Pace::Slow, move |bank| bank.run(&run)?.forget_expired()).await;
             }
         }
     }

@@ -126,6 +126,13 @@ impl Collective for Resume {
         "restore".to_owned()
     }
 
+    fn subject(&self, inputs: &[Claim]) -> String {
+        match inputs[0].checkpoint {
+            CheckpointName::Fresh { .. } => "fresh start".to_owned(),
+            _ => self.name(),
+        }
+    }
+
     /// Where there is no run, there is no history that a stale member could rewind.
     fn admit(&self, run: &mut RunTransaction, incarnation: u64) -> Result<()> {
         if run.incarnation()? == 0 { Ok(()) } else { run.command(incarnation, |_| Ok(())) }

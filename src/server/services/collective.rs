@@ -31,6 +31,10 @@ pub trait Collective: Clone + Send + Sync + 'static {
 
     /// Members meet only under the same name.
     fn name(&self) -> String;
+    /// What the log calls it.
+    fn subject(&self, _inputs: &[Self::Input]) -> String {
+        self.name()
+    }
     /// Refuses early what would be refused once everyone has arrived.
     fn admit(&self, run: &mut RunTransaction, incarnation: u64) -> Result<()>;
     /// Takes each member's input, and returns the reply to each.
@@ -136,7 +140,7 @@ impl Caller {
     ) {
         let (tokens, inputs, senders): (Vec<_>, Vec<_>, Vec<_>) =
             seats.into_iter().map(|it| (it.token, it.input, it.reply)).multiunzip();
-        let subject = format!("{} of {} members", id.name, senders.len());
+        let subject = format!("{} of {} members", call.subject(&inputs), senders.len());
         let log = self.call.notable(C::METHOD, &self.run, subject);
         let apply = move |run: &mut RunTransaction| {
             run.collective_once(&tokens, id.incarnation, |run| {

@@ -18,7 +18,7 @@ use crate::bank::machine::Bank;
 use crate::base::error::{ErrorKind, Result};
 use crate::server::attempt::Outcome;
 use crate::server::calls::Call;
-use crate::server::committer::{Committer, stopping};
+use crate::server::committer::{Committer, Pace, stopping};
 use crate::server::hosts::Place;
 use crate::server::methods::Method;
 use crate::server::metrics::Metrics;
@@ -138,7 +138,7 @@ impl Queue {
         request: ReserveStreamRequest,
         deliver: impl FnOnce(Reply) + Send + 'static,
     ) {
-        let pace = reservations::pace(&request.requests);
+        let pace = Pace::of_length(request.requests.len());
         let attempt = self.call.attempt(pace, request, reservations::message);
         let (lane, queue, at) = (attempt.lane(), self.clone(), committer.clone());
         let job = move |bank: &mut Bank| {

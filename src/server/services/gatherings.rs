@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -15,6 +15,7 @@ use crate::base::text::members;
 use crate::model::Member;
 use crate::server::committer::stopping;
 use crate::server::presence::NOTICED_WITHIN;
+use crate::wire::pb;
 
 const TRY_AGAIN: Duration = Duration::from_millis(100);
 
@@ -35,6 +36,7 @@ pub struct Seat<Input, Reply> {
 }
 
 struct Gathering<Input, Reply> {
+    since: SystemTime,
     count: u32,
     seats: BTreeMap<u32, Seat<Input, Reply>>,
     dispute: Dispute,
@@ -86,6 +88,16 @@ impl<Input, Reply> Gatherings<Input, Reply> {
         Ok(Waiting { gatherings: self.clone(), id, member: index, reply })
     }
 
+    pub fn waits(&self, run: &str) -> Vec<pb::Wait> {
+        let shown = |(id, gathering): (&GatheringId, &Gathering<_, _>)| pb::Wait {
+            name: id.name.clone(),
+            since: Some(gathering.since.into()),
+            members: gathering.count,
+            arrived: gathering.seats.keys().copied().collect(),
+        };
+        self.lock().iter().filter(|(id, _)| id.run == run).map(shown).collect()
+    }
+
     /// Takes the `seat`, or else returns a dispute over it.
     fn sit_down(
         &self,
@@ -95,7 +107,12 @@ impl<Input, Reply> Gatherings<Input, Reply> {
     ) -> Result<Option<Dispute>> {
         let (index, count, name) = (member.index(), member.count(), &id.name);
         let mut open = self.lock();
-        let new = || Gathering { count, seats: BTreeMap::new(), dispute: Dispute::default() };
+        let new = || Gathering {
+            since: SystemTime::now(),
+            count,
+            seats: BTreeMap::new(),
+            dispute: Dispute::default(),
+        };
         let gathering = open.entry(id.clone()).or_insert_with(new);
         ensure!(
             gathering.count == count,
@@ -125,7 +142,7 @@ impl<Input, Reply> Waiting<Input, Reply> {
     /// it to see answered.
     pub fn take_everyone(&self) -> Option<Vec<Seat<Input, Reply>>> {
         let mut open = self.gatherings.lock();
-        let Gathering { count, seats, dispute } = open.get(&self.id)?;
+        let Gathering { count, seats, dispute, .. } = open.get(&self.id)?;
         let is_complete = seats.len() == *count as usize && Arc::strong_count(dispute) == 1;
         is_complete.then(|| open.remove(&self.id))?.map(|it| it.seats.into_values().collect())
     }
@@ -139,7 +156,7 @@ impl<Input, Reply> Waiting<Input, Reply> {
         let mut open = self.gatherings.lock();
         let seat = open.get(&self.id).and_then(|it| it.seats.get(&self.member));
         if seat.is_some_and(|seat| seat.token == token)
-            && let Some(Gathering { count, seats, dispute }) = open.remove(&self.id)
+            && let Some(Gathering { count, seats, dispute, .. }) = open.remove(&self.id)
         {
             let missing = members((0..count).filter(|index| !seats.contains_key(index)));
             let name = &self.id.name;

@@ -33,7 +33,7 @@ impl GeneratorService for Service {
             let (seed, offset) = (Some(info.seed), Some(info.offset));
             Ok(GetRandomSeedGeneratorResponse { seed, offset, ..Default::default() })
         };
-        self.calls.unary(request, command).await
+        self.calls.quick(request, command).await
     }
 
     async fn list_generators(
@@ -47,8 +47,7 @@ impl GeneratorService for Service {
             Ok(ListGeneratorsResponse { generators, next_page_token: next_token, incarnation: 0 })
         };
         // A page is short, and `top` asks for one of every run.
-        let (call, request) = self.calls.accept(request);
-        Ok(Response::new(call.command(Pace::Quick, request, command).await?))
+        self.calls.quick(request, command).await
     }
 
     async fn describe_generator(
@@ -59,7 +58,7 @@ impl GeneratorService for Service {
             let info = run.describe(&generator_id(request.generator)?)?;
             Ok(DescribeGeneratorResponse { info: Some(info.into()), ..Default::default() })
         };
-        self.calls.unary(request, command).await
+        self.calls.quick(request, command).await
     }
 
     async fn delete_generator(
@@ -89,7 +88,7 @@ impl GeneratorService for Service {
         request: Request<ReserveBatchRequest>,
     ) -> Answer<ReserveBatchResponse> {
         let (call, request) = self.calls.accept(request);
-        let pace = reservations::pace(&request.requests);
+        let pace = Pace::of_length(request.requests.len());
         let reply = call.command(pace, request, reservations::batch).await?;
         self.metrics.reservations.inc_by(reply.reservations.len() as u64);
         Ok(Response::new(reply))
@@ -126,7 +125,7 @@ impl GeneratorService for Service {
             let seed = run.seed(&generator_id(request.generator)?)?;
             Ok(SeedResponse { seed: Some(seed), ..Default::default() })
         };
-        self.calls.unary(request, command).await
+        self.calls.quick(request, command).await
     }
 
     async fn initial_seed(
@@ -137,7 +136,7 @@ impl GeneratorService for Service {
             let info = run.describe(&generator_id(request.generator)?)?;
             Ok(InitialSeedResponse { seed: Some(info.seed), ..Default::default() })
         };
-        self.calls.unary(request, command).await
+        self.calls.quick(request, command).await
     }
 
     async fn random(&self, request: Request<RandomRequest>) -> Answer<RandomResponse> {
@@ -146,7 +145,9 @@ impl GeneratorService for Service {
                 run.random(&generator_id(request.generator)?, request.count.unwrap_or(1))?;
             Ok(RandomResponse { values, ..Default::default() })
         };
-        self.calls.unary(request, command).await
+        let (call, request) = self.calls.accept(request);
+        let pace = Pace::of_length(request.count.unwrap_or(1) as usize);
+        Ok(Response::new(call.command(pace, request, command).await?))
     }
 
     async fn get_state(&self, request: Request<GetStateRequest>) -> Answer<GetStateResponse> {
@@ -156,7 +157,7 @@ impl GeneratorService for Service {
             let state = Some(GeneratorState { cpu_engine, ..(&state).into() });
             Ok(GetStateResponse { state, ..Default::default() })
         };
-        self.calls.unary(request, command).await
+        self.calls.quick(request, command).await
     }
 
     async fn set_state(&self, request: Request<SetStateRequest>) -> Answer<SetStateResponse> {
@@ -188,7 +189,7 @@ impl GeneratorService for Service {
             let info = run.describe(&generator_id(request.generator)?)?;
             Ok(GetStateIndexResponse { state_index: Some(info.state_index), ..Default::default() })
         };
-        self.calls.unary(request, command).await
+        self.calls.quick(request, command).await
     }
 
     async fn set_state_index(

@@ -1,12 +1,14 @@
 //! The gRPC services. Each turns requests into commands on a run.
 
 pub mod audit;
+mod backup;
 mod checkpoint;
 mod collective;
 mod conversation;
 mod derivation;
 mod device;
 mod download;
+mod event;
 mod gatherings;
 mod generator;
 mod lease;
@@ -24,16 +26,18 @@ use tokio_util::sync::CancellationToken;
 use super::health::Health;
 use super::layers::Routes;
 use super::metrics::Metrics;
+use super::quota::Quota;
 use crate::bank::machine::{Claim, Contribution};
-use crate::base::limits::LARGE_MESSAGE_BYTES;
+use crate::base::limits::{EXPORTS, LARGE_MESSAGE_BYTES};
 use crate::server::calls::Calls;
 use crate::wire::pb::{
-    self, audit_service_server::AuditServiceServer,
+    self, audit_service_server::AuditServiceServer, backup_service_server::BackupServiceServer,
     checkpoint_service_server::CheckpointServiceServer,
     derivation_service_server::DerivationServiceServer, device_service_server::DeviceServiceServer,
-    generator_service_server::GeneratorServiceServer, lease_service_server::LeaseServiceServer,
-    run_service_server::RunServiceServer, sample_service_server::SampleServiceServer,
-    session_service_server::SessionServiceServer, snapshot_service_server::SnapshotServiceServer,
+    event_service_server::EventServiceServer, generator_service_server::GeneratorServiceServer,
+    lease_service_server::LeaseServiceServer, run_service_server::RunServiceServer,
+    sample_service_server::SampleServiceServer, session_service_server::SessionServiceServer,
+    snapshot_service_server::SnapshotServiceServer,
 };
 
 /// Implements every service.
@@ -45,6 +49,7 @@ struct Service {
     stopping: CancellationToken,
     checkpoints: Arc<Gatherings<Contribution, pb::CheckpointResponse>>,
     resumes: Arc<Gatherings<Claim, pb::ResumeResponse>>,
+    exports: Arc<Quota>,
 }
 
 pub fn all(
@@ -55,7 +60,9 @@ pub fn all(
     health: &Health,
 ) -> Routes {
     let (checkpoints, resumes) = (Gatherings::new(), Gatherings::new());
-    let service = Service { calls, snapshot_quota, metrics, stopping, checkpoints, resumes };
+    let exports = Quota::new("runs that are being read for backups", EXPORTS);
+    let service =
+        Service { calls, snapshot_quota, metrics, stopping, checkpoints, resumes, exports };
     // Each method's own limit has been applied by then.
     let most = LARGE_MESSAGE_BYTES;
     public(health)
@@ -67,6 +74,8 @@ pub fn all(
         .with(AuditServiceServer::new(service.clone()).max_decoding_message_size(most))
         .with(DerivationServiceServer::new(service.clone()))
         .with(SampleServiceServer::new(service.clone()))
+        .with(BackupServiceServer::new(service.clone()).max_decoding_message_size(most))
+        .with(EventServiceServer::new(service.clone()))
         .with(RunServiceServer::new(service.clone()))
         .with(SessionServiceServer::new(service))
 }

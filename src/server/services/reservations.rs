@@ -6,15 +6,7 @@ use crate::base::error::{Result, ensure};
 use crate::base::limits::{BATCH_LENGTH, RANDOM_VALUES};
 use crate::model::Reservation;
 use crate::rng::SeedOrder;
-use crate::server::committer::Pace;
 use crate::wire::{generator_id, pb, required};
-
-/// The most requests that count as a quick job.
-const QUICK_LENGTH: usize = 1024;
-
-pub fn pace(requests: &[pb::ReservationRequest]) -> Pace {
-    if requests.len() <= QUICK_LENGTH { Pace::Quick } else { Pace::Slow }
-}
 
 pub fn one(
     run: &mut RunTransaction,

@@ -31,6 +31,6 @@ impl SessionService for Service {
             run.close_session(request.session)?;
             Ok(CloseSessionResponse::default())
         };
-        self.calls.unary(request, command).await
+        self.calls.quick(request, command).await
     }
 }

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 
 use super::{impatient, server_on};
+use crate::backups;
 use crate::etcd::Etcd;
 use crate::grpc::pb::generator_service_client::GeneratorServiceClient;
 use crate::grpc::pb::{self, generator_id::Kind};
@@ -79,17 +80,54 @@ async fn the_log_is_swept_in_stretches_and_loses_nothing() {
         run.reserve_batch(known).await.unwrap().iter().map(|it| it.offset),
         0..2000,
     );
-    run.delete().await.unwrap();
+    run.delete_for_good().await.unwrap();
     run.close().await;
-    // Nobody asks for the run again, and a fork of it gives it no owner.
+    // What is left is the event, which needs no owner yet. A fork gives its source none either.
+    server.crash_and_resume();
+    server
+        .cli("snapshot restore --label s --from-run absent --run fork")
+        .assert_fails(3, "no snapshot");
+    assert_eq!(etcd.keys("/seedbank/owners/"), ["/seedbank/owners/fork"]);
+    server.stop(Signal::TERM);
+    let (log, others): (Vec<_>, Vec<_>) =
+        etcd.keys("/").into_iter().partition(|it| it.contains("/log/"));
+    assert_eq!(others, ["/seedbank/deleted/job", "/seedbank/format", "/seedbank/heads/job"]);
+    assert!(log.iter().all(|it| it.starts_with("/seedbank/log/3:job/")));
+}
+
+#[tokio::test]
+async fn a_name_that_a_crash_has_left_with_nothing_is_removed() {
+    let etcd = Etcd::start();
+    let mut server = server_on(&etcd.url());
+    server.cli("run delete absent").assert_fails(3, "no run");
     server.crash_and_resume();
     eventually(async || server.metric("seedbank_owned_runs") == 1.0).await;
-    server
-        .cli("snapshot restore --label s --from-run absent --run job")
-        .assert_fails(3, "no snapshot");
-    assert_eq!(etcd.keys("/seedbank/owners/"), ["/seedbank/owners/job"]);
     server.stop(Signal::TERM);
     assert_eq!(etcd.keys("/"), ["/seedbank/format"]);
+}
+
+#[tokio::test]
+async fn a_backup_moves_runs_into_a_cluster_and_out_of_it() {
+    let (etcd, single, last) = (Etcd::start(), Server::embedded(), Server::embedded());
+    let mut servers = [(); 3].map(|()| server_on(&etcd.url()));
+    backups::furnish(&single).await;
+    let file = single.path("b");
+    for (from, to) in [(&single, &servers[0]), (&servers[1], &last)] {
+        from.json(&format!("backup save {}", file.display()));
+        to.json(&format!("backup restore {} --skip 0", file.display()));
+    }
+    for copy in [&servers[2], &last] {
+        backups::assert_is_copy(copy, &single).await;
+    }
+
+    let statuses = |server: &Server, line: &str| {
+        let listed = server.json(line)["servers"].as_array().unwrap().clone();
+        listed.into_iter().map(|it| it["status"].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(statuses(&servers[0], "health --cluster"), ["SERVING"; 3]);
+    servers[0].stop(Signal::TERM);
+    let line = format!("health --endpoint {},{}", servers[0].address, servers[1].address);
+    assert_eq!(statuses(&servers[1], &line), ["DOWN", "SERVING"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

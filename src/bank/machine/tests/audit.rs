@@ -114,7 +114,7 @@ fn past_the_limit_the_steps_between_the_first_and_the_latest_are_folded() {
     assert_eq!(world.on_run(|run| listed(run)), (kept, true));
     let folded = world.on_run(|run| digests(run)).into_iter().filter(|it| it.2).map(|it| it.0);
     assert!(folded.eq((3..83).map(Some)));
-    world.on_run(|run| run.delete()).unwrap();
+    world.on_run(|run| run.delete_for_good()).unwrap();
     assert!(world.records.is_empty());
 }
 

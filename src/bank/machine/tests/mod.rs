@@ -1,3 +1,4 @@
+mod archives;
 mod audit;
 mod invariants;
 mod limits;

@@ -160,8 +160,15 @@ proptest! {
                 assert_eq!(world.records, before, "{op:?}");
             }
         }
-        world.on_run(|run| run.delete()).unwrap();
+        world.on_run(|run| run.delete_for_good()).unwrap();
         assert_eq!(world.records, BTreeMap::new());
+    }
+
+    #[test]
+    fn undeleting_brings_back_every_record(ops in vec(op(), 1..80)) {
+        let mut world = seeded_world();
+        ops.iter().for_each(|op| _ = world.on_run(|run| apply(run, op)));
+        super::archives::assert_comes_back_whole(&mut world);
     }
 
     #[test]

@@ -64,7 +64,7 @@ fn a_late_copy_of_a_refused_call_is_refused_too() {
 fn a_retried_delete_spares_a_newer_run_of_the_same_name() {
     let (mut world, session) = world_with_session();
     let delete = |world: &mut World| {
-        world.on_run(|run| run.command_once(call(session, 0, 1), 0, |run| run.delete()))
+        world.on_run(|run| run.command_once(call(session, 0, 1), 0, |run| run.delete_for_good()))
     };
     delete(&mut world).unwrap();
     world.on_run(|run| run.create_named("g".into(), 2, false)).unwrap();
@@ -73,8 +73,8 @@ fn a_retried_delete_spares_a_newer_run_of_the_same_name() {
 }
 
 fn sweep(world: &mut World) {
-    for run in world.commit(|bank| bank.runs_with_idle_sessions()).unwrap() {
-        world.commit(|bank| bank.run(&run)?.expire_sessions()).unwrap();
+    for run in world.commit(|bank| bank.names_with_expired()).unwrap() {
+        world.commit(|bank| bank.run(&run)?.forget_expired()).unwrap();
     }
 }
 
@@ -105,7 +105,7 @@ fn bookkeeping_does_not_grow_with_calls_and_goes_with_the_session() {
     }
     assert_eq!(world.records.len(), after_one_call);
 
-    world.on_run(|run| run.delete().and_then(|()| run.close_session(session))).unwrap();
+    world.on_run(|run| run.delete_for_good().and_then(|()| run.close_session(session))).unwrap();
     assert_eq!(world.records.len(), 0);
 }
 

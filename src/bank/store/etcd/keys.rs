@@ -10,6 +10,8 @@ pub struct RunKeys {
     pub owner: String,
     pub head: String,
     pub catalog: String,
+    /// Takes the place of `catalog` while the name has no run.
+    pub deleted: String,
     /// The prefix of its commits.
     pub log: String,
 }
@@ -21,6 +23,10 @@ impl Keys {
 
     pub fn format(&self) -> String {
         self.under("format")
+    }
+
+    pub fn store_id(&self) -> String {
+        self.under("id")
     }
 
     pub fn servers(&self) -> String {
@@ -39,9 +45,13 @@ impl Keys {
         self.under("catalog/")
     }
 
-    /// The prefixes of all keys but the format's.
-    pub fn families(&self) -> [String; 5] {
-        [self.servers(), self.owners(), self.heads(), self.catalog(), self.logs()]
+    pub fn deleted(&self) -> String {
+        self.under("deleted/")
+    }
+
+    /// The prefixes of all keys but the format's and the id's.
+    pub fn families(&self) -> [String; 6] {
+        [self.servers(), self.owners(), self.heads(), self.catalog(), self.deleted(), self.logs()]
     }
 
     pub fn run(&self, run: &str) -> RunKeys {
@@ -50,6 +60,7 @@ impl Keys {
             owner: self.owners() + run,
             head: self.heads() + run,
             catalog: self.catalog() + run,
+            deleted: self.deleted() + run,
             // The length keeps the commits of "a" apart from those of "a/0".
             log: format!("{}{}:{run}/", self.logs(), run.len()),
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use etcd_client::{Client, Compare, CompareOp, GetOptions, KeyValue, PutOptions, Txn, TxnOp};
@@ -13,9 +13,10 @@ use super::connection::{Etcd, PATIENCE, revision_of};
 use super::keys::{Keys, RunKeys};
 use super::log::{self, found, lookups, passing};
 use super::run_store::RunStore;
-use crate::bank::machine::check_room_for_run;
+use crate::bank::machine::{Bank, check_room_for_run};
 use crate::bank::store::View;
 use crate::bank::store::payload::Payload;
+use crate::base::entropy;
 use crate::base::error::{Result, ensure, error};
 
 const FORMAT_VERSION: &str = "1";
@@ -70,6 +71,18 @@ impl Registry {
              {FORMAT_VERSION}; upgrade seedbank"
         );
         Ok(())
+    }
+
+    /// It is drawn by the first server that asks.
+    pub async fn store_id(&self) -> Result<u64> {
+        let (key, drawn) = (self.keys.store_id(), format!("{:016x}", entropy::next_u64()));
+        let txn = Txn::new()
+            .when([Compare::version(key.as_str(), CompareOp::Equal, 0)])
+            .and_then([TxnOp::put(key.as_str(), drawn.as_str(), None)])
+            .or_else([TxnOp::get(key.as_str(), None)]);
+        let [stored] = found(&self.etcd.transact(txn, PATIENCE).await?);
+        let text = stored.first().map_or(drawn.into(), |it| String::from_utf8_lossy(it.value()));
+        u64::from_str_radix(&text, 16).map_err(|_| error!(Storage, "{key} in etcd is damaged"))
     }
 
     pub async fn register(&self, address: &str) -> Result<Registration> {
@@ -140,7 +153,8 @@ impl Registry {
     }
 
     pub async fn catalog(&self) -> Result<View> {
-        let [entries] = found(&self.etcd.read([all_under(self.keys.catalog())]).await?);
+        let asked = [self.keys.deleted(), self.keys.catalog()].map(all_under);
+        let entries = found::<2>(&self.etcd.read(asked).await?).into_iter().flatten();
         let mut records = BTreeMap::<Bytes, Bytes>::new();
         for entry in entries {
             let key = String::from_utf8_lossy(entry.key());
@@ -157,11 +171,12 @@ impl Registry {
         let mut asked = vec![
             TxnOp::get("", Some(count.clone().with_all_keys())),
             TxnOp::get(self.keys.format(), Some(count.clone())),
+            TxnOp::get(self.keys.store_id(), Some(count.clone())),
         ];
         asked.extend(
             self.keys.families().map(|it| TxnOp::get(it, Some(count.clone().with_prefix()))),
         );
-        let counted = lookups::<7>(&self.etcd.read(asked).await?);
+        let counted = lookups::<9>(&self.etcd.read(asked).await?);
         let [all, ours @ ..] = counted.map(|it| it.map_or(0, |it| it.count()));
         Ok(all - ours.iter().sum::<i64>())
     }
@@ -186,18 +201,21 @@ impl Registry {
         Ok(self.etcd.request(Duration::ZERO, status).await?.db_size())
     }
 
-    /// The names under which there is a log but no run, as after a delete.
+    /// The names under which something has expired, or that have a log and nothing to list.
     pub async fn remains(&self) -> Result<Vec<String>> {
-        let prefixes = [self.keys.heads(), self.keys.catalog()];
+        let prefixes = [self.keys.heads(), self.keys.catalog(), self.keys.deleted()];
         let keys_only = GetOptions::new().with_prefix().with_keys_only();
         let asked = prefixes.each_ref().map(|it| TxnOp::get(it.as_str(), Some(keys_only.clone())));
-        let [heads, listed] = found(&self.etcd.read(asked).await?);
+        let [heads, live, deleted] = found(&self.etcd.read(asked).await?);
         let name = |entry: &KeyValue, prefix: &str| {
             String::from_utf8_lossy(&entry.key()[prefix.len()..]).into_owned()
         };
-        let listed: HashSet<_> = listed.iter().map(|it| name(it, &prefixes[1])).collect();
+        let mut listed: HashSet<_> = live.iter().map(|it| name(it, &prefixes[1])).collect();
+        listed.extend(deleted.iter().map(|it| name(it, &prefixes[2])));
         let logged = heads.iter().map(|it| name(it, &prefixes[0]));
-        Ok(logged.filter(|it| !listed.contains(it)).collect())
+        let catalog = self.catalog().await?;
+        let expired = Bank::new(&*catalog, SystemTime::now(), &mut || 0).names_with_expired()?;
+        Ok(logged.filter(|it| !listed.contains(it)).chain(expired).collect())
     }
 
     /// No transaction can hold a count, so runs that are claimed before others are created may pass

@@ -19,7 +19,7 @@ use super::connection::{Etcd, PATIENCE};
 use super::keys::RunKeys;
 use super::log::{self, Head, Loaded, found, passing};
 use super::sweep::Sweeper;
-use crate::bank::machine::{Changes, Records, catalog_entry};
+use crate::bank::machine::{CatalogEntry, Changes, Records, is_archived};
 use crate::bank::store::payload::Payload;
 use crate::bank::store::{Store, View};
 use crate::base::blocking;
@@ -38,7 +38,9 @@ pub struct RunStore {
     /// Copied by the first commit after a view is taken, if the view is still in use.
     records: Arc<BTreeMap<Bytes, Bytes>>,
     sweeper: Sweeper,
-    catalog: Changes,
+    /// Of the run's own records.
+    bytes: u64,
+    catalog: CatalogEntry,
 }
 
 impl RunStore {
@@ -51,9 +53,10 @@ impl RunStore {
             ensure!(is_owner, Unavailable, "run {:?} has a new owner", keys.run);
         }
         let Loaded { head, records, weight } = loaded?;
+        let bytes = records.iter().map(|(key, value)| own_bytes(key, Some(value))).sum();
         let (sweeper, catalog) =
-            (Sweeper::new(&records, weight), catalog_entry(&records, &keys.run)?);
-        Ok(Self { etcd, keys, epoch, head, records: Arc::new(records), sweeper, catalog })
+            (Sweeper::new(&records, weight), CatalogEntry::new(&records, &keys.run, bytes)?);
+        Ok(Self { etcd, keys, epoch, head, records: Arc::new(records), sweeper, bytes, catalog })
     }
 
     fn sequence(&self) -> u64 {
@@ -90,22 +93,27 @@ impl RunStore {
                 Some(value) => records.insert(key.clone(), value.clone()),
                 None => records.remove(key),
             };
+            self.bytes =
+                self.bytes + own_bytes(key, change.as_ref()) - own_bytes(key, old.as_ref());
             self.sweeper.note_change(key, old.as_ref(), change.as_ref());
         }
     }
 
     /// Brings the run's line in the list of runs up to date, if it has changed.
-    fn update_catalog(&mut self) -> Result<Option<TxnOp>> {
-        let entry = catalog_entry(&*self.records, &self.keys.run)?;
+    fn update_catalog(&mut self) -> Result<Vec<TxnOp>> {
+        let entry = CatalogEntry::new(&*self.records, &self.keys.run, self.bytes)?;
         if entry == self.catalog {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         self.catalog = entry;
-        let key = self.keys.catalog.as_str();
-        Ok(Some(match self.catalog.is_empty() {
-            true => TxnOp::delete(key, None),
-            false => TxnOp::put(key, Payload::new(&self.catalog).encode_to_vec(), None),
-        }))
+        let CatalogEntry { exists, records } = &self.catalog;
+        let places = [(&self.keys.catalog, *exists), (&self.keys.deleted, !exists)];
+        let update =
+            |(key, is_its_place): (&String, bool)| match is_its_place && !records.is_empty() {
+                true => TxnOp::put(key.as_str(), Payload::new(records).encode_to_vec(), None),
+                false => TxnOp::delete(key.as_str(), None),
+            };
+        Ok(places.map(update).into())
     }
 }
 
@@ -175,6 +183,10 @@ impl Store for RunStore {
         }
         self.guarded(operations, None).await
     }
+}
+
+fn own_bytes(key: &Bytes, value: Option<&Bytes>) -> u64 {
+    value.filter(|_| is_archived(key[0])).map_or(0, |value| (key.len() + value.len()) as u64)
 }
 
 fn delete_range(start: String, end: String) -> TxnOp {

@@ -146,7 +146,7 @@ fn write_the_fixture_of_version_2() {
         let snapshot = bank.run("fixture").unwrap().load_snapshot("stored").unwrap();
         let mut run = bank.run(name).unwrap();
         match name {
-            "fixture" => run.delete().unwrap(),
+            "fixture" => run.delete_for_good().unwrap(),
             _ => drop(run.restore(snapshot, &Default::default()).unwrap()),
         }
         let mut steps = plan(id, bank.into_changes().unwrap(), &*view, PIECE_WEIGHT).unwrap();
