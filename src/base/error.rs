@@ -100,6 +100,11 @@ impl ErrorKind {
     pub(crate) fn is_passing(self) -> bool {
         matches!(self, Self::Unavailable | Self::Overloaded)
     }
+
+    /// Whether the caller was turned away for who it is.
+    pub(crate) fn is_about_access(self) -> bool {
+        matches!(self, Self::Unauthenticated | Self::PermissionDenied)
+    }
 }
 
 /// Builds an [`Error`] from a kind and a format string.

@@ -1,5 +1,6 @@
 //! `seedbank serve`.
 
+use std::env;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
@@ -42,8 +43,8 @@ pub async fn execute(args: Args) -> Result<Report> {
     start_logging(args.log_format, args.log_level);
     // Registered before anything else, so that a signal during start-up also ends in exit code 0.
     let stop = signals::catch_stop()?.map(drop);
-    // With nothing to reload, a server ends with its terminal.
-    let reloads = match args.settings.has_credentials() {
+    // With nothing to reload, a server ends with its terminal. Under systemd it has none.
+    let reloads = match args.settings.has_credentials() || env::var_os("NOTIFY_SOCKET").is_some() {
         true => signals::catch_hangups()?.left_stream(),
         false => stream::pending().right_stream(),
     };

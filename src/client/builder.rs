@@ -5,19 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt};
 
-use tonic::metadata::{MetadataMap, MetadataValue};
-use tonic::transport::ClientTlsConfig;
-
 use super::Client;
+use super::bearer::Bearer;
 use super::connection::Connection;
-use crate::base::error::{Result, ensure};
-use crate::wire::tls::{self, Identity};
-use crate::{files, wire};
+use crate::base::error::Result;
+use crate::wire::tls::Identity;
+use crate::wire::{Connector, Target};
 
 /// What the server's switches take for true as well.
 const ON: [&str; 6] = ["1", "true", "t", "yes", "y", "on"];
 
-/// Settings for a [`Client`]. Files are read when it connects.
+/// Settings for a [`Client`]. Files are read when it connects, and may be replaced later: it reads
+/// its token file again when a server refuses the token, and its certificates for each connection.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ClientBuilder {
@@ -122,52 +121,36 @@ impl ClientBuilder {
     ///
     /// Outside a tokio runtime.
     pub fn connect_lazily(self, endpoints: &str) -> Result<Client> {
-        let (tls, metadata) = (self.tls()?, self.metadata()?);
+        let (tls, bearer) = (self.tls()?, Arc::new(self.bearer()?));
         let server = |address| {
-            let endpoint = wire::endpoint(address, tls.as_ref())?;
+            let target = Target::new(address, tls.as_ref())?;
             if self.token.is_some() && !self.allows_plaintext {
-                wire::check_fit_for_tokens(&endpoint)?;
+                target.check_fit_for_tokens()?;
             }
-            Ok((address, endpoint))
+            Ok((address, target))
         };
         let servers = endpoints.split(',').map(str::trim).map(server).collect::<Result<_>>()?;
-        let connection = Connection::new(servers, self.timeout, &metadata);
+        let connection = Connection::new(servers, self.timeout, &bearer);
         Ok(Client { connection: Arc::new(connection) })
     }
 
-    fn tls(&self) -> Result<Option<ClientTlsConfig>> {
+    fn tls(&self) -> Result<Option<Connector>> {
         if let Some(certificate) = &self.pinned {
-            return Ok(Some(tls::pinned(certificate)));
+            return Connector::pinned(certificate).map(Some);
         }
         let (cert, key) = (self.client_cert.as_deref(), self.client_key.as_deref());
         let identity = Identity::new(cert, key, "a client certificate and its key")?;
         let is_asked_for = identity.is_some() || self.ca_cert.is_some();
-        is_asked_for.then(|| tls::for_client(self.ca_cert.as_deref(), identity)).transpose()
+        is_asked_for.then(|| Connector::from_files(self.ca_cert.as_deref(), identity)).transpose()
     }
 
-    fn metadata(&self) -> Result<MetadataMap> {
-        let mut metadata = MetadataMap::new();
-        let value = match &self.token {
-            None => return Ok(metadata),
-            Some(Token::Given(token)) => bearer(token)?,
-            Some(Token::InFile(path)) => bearer(&files::read_text(path, "the token file")?)
-                .map_err(|cause| cause.within(path.display()))?,
-        };
-        metadata.insert("authorization", value);
-        Ok(metadata)
+    fn bearer(&self) -> Result<Bearer> {
+        match &self.token {
+            None => Ok(Bearer::default()),
+            Some(Token::Given(token)) => Bearer::given(token),
+            Some(Token::InFile(path)) => Bearer::in_file(path),
+        }
     }
-}
-
-fn bearer(token: &str) -> Result<MetadataValue<tonic::metadata::Ascii>> {
-    let token = token.trim();
-    ensure!(
-        !token.is_empty() && token.bytes().all(|it| it.is_ascii_graphic()),
-        InvalidArgument,
-        "a token is one word of ASCII characters"
-    );
-    let mut value = MetadataValue::try_from(format!("Bearer {token}")).expect("it is ASCII");
-    value.set_sensitive(true);
-    Ok(value)
 }
 
 impl fmt::Debug for Token {

@@ -1,18 +1,21 @@
 //! Makes calls on one run: carries its incarnation, and gives each change an id to retry under.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
-use tonic::{Status, client::Grpc};
+use tonic::metadata::MetadataValue;
+use tonic::{Code, Status, client::Grpc};
 
 use super::connection::Connection;
 use super::server_channel::ServerChannel;
 use super::session::{Lanes, Session};
 use crate::base::error::{ErrorKind, Result};
 use crate::base::limits::LARGE_MESSAGE_BYTES;
-use crate::wire::{Reply, Request, pb};
+use crate::wire::{PURPOSE_HEADER, Reply, Request, pb};
 
 /// The services whose changes replace the incarnation or survive its replacement.
 const OUTLAST_A_RESTORE: [&str; 2] =
@@ -79,24 +82,27 @@ impl Caller {
         let lane = self.lanes.acquire().await;
         let mut may_start_over = true;
         loop {
-            let session = self.session(deadline).await?;
-            let (call_id, mut attempts) = (lane.next_call(session), 0);
-            let counted = |server, request| {
-                attempts += 1;
-                send(server, request)
+            let session = self.session(Q::METHOD, deadline).await?;
+            let (call_id, attempts) = (lane.next_call(session), AtomicU32::new(0));
+            // An attempt whose token was refused cannot have landed.
+            let count = |failure: &Status| {
+                if !matches!(failure.code(), Code::Unauthenticated | Code::PermissionDenied) {
+                    attempts.fetch_add(1, Relaxed);
+                }
             };
+            let counted = |server, request| send(server, request).inspect_err(count);
             let outcome = self.exchange(&mut request, Some(call_id), deadline, counted).await;
             if outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::SessionExpired) {
                 self.session.lock().await.take_if(|current| current.id == session);
                 // With no earlier attempt that could have landed, a new id is safe.
-                if attempts == 1 && std::mem::take(&mut may_start_over) {
+                if attempts.load(Relaxed) == 1 && std::mem::take(&mut may_start_over) {
                     continue;
                 }
                 // If the incarnation has ended, so has whatever the call did within it. Opening
                 // the next session reports that, which is the more useful thing to hear.
                 // Any other failure would wrongly say that nothing has changed.
                 if !OUTLAST_A_RESTORE.contains(&Q::SERVICE)
-                    && let Err(cause) = self.session(deadline).await
+                    && let Err(cause) = self.session(Q::METHOD, deadline).await
                     && cause.kind() == ErrorKind::StaleIncarnation
                 {
                     return Err(cause);
@@ -148,14 +154,20 @@ impl Caller {
         Ok(reply)
     }
 
-    pub async fn session(&self, deadline: Instant) -> Result<u64> {
+    /// `purpose` is the method that needs the session.
+    pub async fn session(&self, purpose: &'static str, deadline: Instant) -> Result<u64> {
         let mut current = self.session.lock().await;
         if let Some(id) = current.as_mut().and_then(Session::touch) {
             return Ok(id);
         }
         let mut request = pb::OpenSessionRequest::default();
+        let send = |server: Arc<ServerChannel>, request| {
+            let mut request = server.request(request);
+            request.metadata_mut().insert(PURPOSE_HEADER, MetadataValue::from_static(purpose));
+            async move { send_unary(&server, request).await }
+        };
         // Boxed, or every call's future would carry room for this rare one.
-        let opened = Box::pin(self.exchange(&mut request, None, deadline, unary)).await?;
+        let opened = Box::pin(self.exchange(&mut request, None, deadline, send)).await?;
         Ok(current.insert(Session::new(&opened)).id)
     }
 
@@ -177,8 +189,15 @@ impl Drop for Caller {
 }
 
 pub async fn unary<Q: Request>(server: Arc<ServerChannel>, request: Q) -> Result<Q::Reply, Status> {
+    send_unary(&server, server.request(request)).await
+}
+
+async fn send_unary<Q: Request>(
+    server: &ServerChannel,
+    request: tonic::Request<Q>,
+) -> Result<Q::Reply, Status> {
     let path = format!("/{}/{}", Q::SERVICE, Q::METHOD).try_into().expect("names are ASCII");
     let mut grpc = Grpc::new(server.channel()).max_decoding_message_size(LARGE_MESSAGE_BYTES);
     grpc.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
-    Ok(grpc.unary(server.request(request), path, pb::Codec::default()).await?.into_inner())
+    Ok(grpc.unary(request, path, pb::Codec::default()).await?.into_inner())
 }

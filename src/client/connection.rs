@@ -12,12 +12,12 @@ use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
-use tonic::metadata::MetadataMap;
-use tonic::transport::Endpoint;
 
 use super::background::Background;
+use super::bearer::Bearer;
 use super::server_channel::{CONNECT_TIMEOUT, ServerChannel};
-use crate::base::error::{Error, ErrorKind, Result, error};
+use crate::base::error::{Error, Result, error};
+use crate::wire::Target;
 
 const KEEPALIVE: Duration = Duration::from_secs(10);
 /// When there is another server to turn to.
@@ -43,20 +43,19 @@ pub struct Connection {
 
 impl Connection {
     /// Each server comes with its address as the user wrote it.
-    pub fn new(servers: Vec<(&str, Endpoint)>, timeout: Duration, metadata: &MetadataMap) -> Self {
+    pub fn new(servers: Vec<(&str, Target)>, timeout: Duration, bearer: &Arc<Bearer>) -> Self {
         let keepalive = if servers.len() > 1 { BRIEF_KEEPALIVE } else { KEEPALIVE };
-        Self::pinging(servers, timeout, metadata, keepalive)
+        Self::pinging(servers, timeout, bearer, keepalive)
     }
 
     fn pinging(
-        servers: Vec<(&str, Endpoint)>,
+        servers: Vec<(&str, Target)>,
         timeout: Duration,
-        metadata: &MetadataMap,
+        bearer: &Arc<Bearer>,
         keepalive: Duration,
     ) -> Self {
-        let server = |(address, endpoint)| {
-            ServerChannel::new(address, endpoint, keepalive, metadata.clone())
-        };
+        let server =
+            |(address, target)| ServerChannel::new(address, target, keepalive, bearer.clone());
         Self {
             servers: servers.into_iter().map(server).collect(),
             current: 0.into(),
@@ -68,8 +67,8 @@ impl Connection {
 
     /// Another connection to the same servers, on the current runtime, whose calls never give up.
     pub fn tireless_twin(&self) -> Self {
-        let servers = self.servers.iter().map(|it| (&*it.address, it.endpoint.clone())).collect();
-        let twin = Self::pinging(servers, FOREVER, &self.servers[0].metadata, HOLDERS_KEEPALIVE);
+        let servers = self.servers.iter().map(|it| (&*it.address, it.target.clone())).collect();
+        let twin = Self::pinging(servers, FOREVER, &self.servers[0].bearer, HOLDERS_KEEPALIVE);
         Self { current: self.current.load(Relaxed).into(), ..twin }
     }
 
@@ -122,9 +121,17 @@ impl Connection {
             loop {
                 let index = self.current.load(Relaxed);
                 let server = &self.servers[index];
+                let token = server.bearer.version();
                 match attempt(server.clone()).await.map_err(|status| server.interpret(&status)) {
                     Err(cause) if cause.kind().is_passing() => last_failure = Some(cause),
-                    Err(cause) if last_failure.is_some() => return Err(after_a_retry(cause)),
+                    Err(cause) if cause.kind().is_about_access() => {
+                        match server.bearer.replace(token) {
+                            Ok(true) => continue,
+                            read => {
+                                return Err(turned_away(cause, read.err(), last_failure.is_some()));
+                            }
+                        }
+                    }
                     answer => return answer,
                 }
                 // Of the calls that fail together, only the first moves on.
@@ -150,13 +157,10 @@ impl Connection {
 }
 
 /// A caller that is turned away at the door learns nothing of its earlier attempts.
-fn after_a_retry(cause: Error) -> Error {
-    match cause.kind() {
-        kind @ (ErrorKind::Unauthenticated | ErrorKind::PermissionDenied) => {
-            Error::new(kind, format!("{cause}; an earlier attempt may have taken effect"))
-        }
-        _ => cause,
-    }
+fn turned_away(cause: Error, bad_token_file: Option<Error>, has_retried: bool) -> Error {
+    let doubt = has_retried.then(|| "an earlier attempt may have taken effect".to_owned());
+    let more = bad_token_file.map(|it| it.to_string()).into_iter().chain(doubt);
+    Error::new(cause.kind(), std::iter::once(cause.to_string()).chain(more).join("; "))
 }
 
 /// Keeps a thousand workers from coming back in step.

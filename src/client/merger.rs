@@ -18,6 +18,9 @@ use crate::wire::{ReserveStream, pb};
 
 const MESSAGE_LENGTH: usize = 1024;
 
+/// The stream between two messages, with the version of the token that it was opened with.
+type Idle = Mutex<Option<(u64, ReserveStream)>>;
+
 #[derive(Clone, Debug)]
 pub struct Merger {
     /// Each entry has a caller waiting on it, which is what bounds it.
@@ -107,7 +110,7 @@ fn refuse(cause: &Error, waiters: impl Iterator<Item = Waiter>) {
 
 async fn reserve_all(
     caller: &Caller,
-    stream: &Mutex<Option<ReserveStream>>,
+    stream: &Idle,
     requests: Vec<pb::ReservationRequest>,
 ) -> Result<Vec<pb::ReservationResult>> {
     let asked = requests.len();
@@ -120,15 +123,17 @@ async fn reserve_all(
 
 /// The stream goes back into `idle` only after a whole exchange.
 async fn send(
-    idle: &Mutex<Option<ReserveStream>>,
+    idle: &Idle,
     server: Arc<ServerChannel>,
     message: pb::ReserveStreamRequest,
 ) -> Result<pb::ReserveStreamResponse, Status> {
     let mut idle = idle.lock().await;
-    let mut stream = idle
-        .take()
-        .unwrap_or_else(|| ReserveStream::new(server.channel(), server.metadata.clone()));
+    let token = server.bearer.version();
+    let mut stream = match idle.take() {
+        Some((opened_with, stream)) if opened_with == token => stream,
+        _ => ReserveStream::new(server.channel(), server.bearer.metadata()),
+    };
     let mut reply = stream.exchange(message).await?;
-    *idle = Some(stream);
+    *idle = Some((token, stream));
     reply.refusal.take().map_or(Ok(reply), |refusal| Err(Error::from(refusal).into()))
 }

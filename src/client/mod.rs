@@ -2,6 +2,7 @@
 
 mod auditor;
 mod background;
+mod bearer;
 mod builder;
 mod caller;
 mod checkpoints;

@@ -123,7 +123,10 @@ impl Run {
 
     /// Does now what the first change would have to do.
     pub(crate) async fn warm_up(&self) -> Result<()> {
-        self.caller.session(self.caller.connection.deadline()).await.map(drop)
+        self.caller
+            .session(pb::ReserveStreamRequest::METHOD, self.caller.connection.deadline())
+            .await
+            .map(drop)
     }
 
     /// For the calls that have no method of their own.

@@ -10,38 +10,39 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::timeout;
-use tonic::metadata::MetadataMap;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Code, ConnectError, Request, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
+use super::bearer::Bearer;
 use super::socket::Line;
 use crate::base::error::{Error, Result, error};
-use crate::wire::{refusal_in, root_cause};
+use crate::wire::{Target, refusal_in, root_cause};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct ServerChannel {
     pub address: String,
-    pub endpoint: Endpoint,
+    pub target: Target,
     line: Line,
     /// Sent with every call.
-    pub metadata: MetadataMap,
+    pub bearer: Arc<Bearer>,
 }
 
 impl ServerChannel {
     /// A silent server is pinged after `keepalive`, and given up after as long again.
     pub fn new(
         address: &str,
-        endpoint: Endpoint,
+        target: Target,
         keepalive: Duration,
-        metadata: MetadataMap,
+        bearer: Arc<Bearer>,
     ) -> Arc<Self> {
-        let endpoint = endpoint.http2_keep_alive_interval(keepalive).keep_alive_timeout(keepalive);
-        let line = Line::new(&endpoint, CONNECT_TIMEOUT.min(keepalive));
-        Arc::new(Self { address: address.to_owned(), endpoint, line, metadata })
+        let line = Line::new(&target, CONNECT_TIMEOUT.min(keepalive), |it| {
+            it.http2_keep_alive_interval(keepalive).keep_alive_timeout(keepalive)
+        });
+        Arc::new(Self { address: address.to_owned(), target, line, bearer })
     }
 
     /// For one call.
@@ -50,7 +51,7 @@ impl ServerChannel {
     }
 
     pub fn request<T>(&self, message: T) -> Request<T> {
-        Request::from_parts(self.metadata.clone(), Default::default(), message)
+        Request::from_parts(self.bearer.metadata(), Default::default(), message)
     }
 
     /// Whether it is serving. A whole call, since an open port does not yet mean a gRPC server.

@@ -69,7 +69,7 @@ impl dyn Hosts {
             "the call was forwarded to the address that the run's owner advertises, and reached a \
              server that is not that owner"
         );
-        origin.principal.check_run(run)
+        origin.check_access(run)
     }
 }
 

@@ -18,11 +18,14 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::Status;
 
 use super::access::user_behind;
+use super::credentials;
+use super::handshakes::{Handshakes, distrust};
 use super::layers::Stack;
 use super::link::{Capacity, Link};
 use super::presence::{PING_AFTER, PING_TIMEOUT};
@@ -54,6 +57,7 @@ pub struct Listener {
 pub struct Grpc {
     pub stack: Stack,
     pub capacity: Capacity,
+    pub handshakes: Handshakes,
     pub stopping: CancellationToken,
 }
 
@@ -124,18 +128,35 @@ impl Grpc {
         if self.stack.credentials.borrow().owner.is_some() {
             link.user = user_behind(&socket).await;
         }
-        let tls = self.stack.credentials.borrow().tls.clone();
-        let Some(tls) = tls else { return self.converse(socket, link).await };
-        let handshake = self.stopping.run_until_cancelled(timeout(STALL, tls.accept(socket)));
-        match handshake.await {
-            Some(Ok(Ok(stream))) => {
-                let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-                link.certificate = shown.map(|it| hex::encode(&Sha256::digest(it)[..8]));
-                // Boxed, or every plain connection would carry room for TLS.
-                Box::pin(self.converse(stream, link)).await;
+        let mut credentials = self.stack.credentials.clone();
+        let tls = credentials.borrow_and_update().tls.as_ref().map(|it| it.acceptor.clone());
+        let Some(acceptor) = tls else { return self.converse(socket, link).await };
+        // Boxed, or every plain connection would carry room for TLS.
+        Box::pin(self.converse_over_tls(acceptor, credentials, socket, link)).await;
+    }
+
+    /// `credentials` has seen no reload later than the one that `acceptor` comes from.
+    async fn converse_over_tls(
+        &self,
+        acceptor: TlsAcceptor,
+        credentials: credentials::Current,
+        socket: TcpStream,
+        mut link: Link,
+    ) {
+        let peer = link.peer;
+        let handshake = self.handshakes.accept(acceptor, socket, peer);
+        let Some(Some(stream)) = self.stopping.run_until_cancelled(handshake).await else { return };
+        let Some([own, intermediates @ ..]) = stream.get_ref().1.peer_certificates() else {
+            return self.converse(stream, link).await;
+        };
+        link.certificate = Some(hex::encode(&Sha256::digest(own)[..8]));
+        // In a task of its own, or it would be polled for every frame.
+        let distrust = tokio::spawn(distrust(credentials, own.clone(), intermediates.to_vec()));
+        tokio::select! {
+            () = self.converse(stream, link) => {}
+            Ok(cause) = AbortOnDropHandle::new(distrust) => {
+                tracing::info!(%peer, %cause, "closing a connection that is no longer trusted");
             }
-            Some(Ok(Err(cause))) => tracing::debug!(peer = %link.peer, %cause, "no TLS handshake"),
-            Some(Err(_)) | None => {}
         }
     }
 

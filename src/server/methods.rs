@@ -150,6 +150,10 @@ impl Method {
         BY_PATH.get(path).unwrap_or(&UNKNOWN)
     }
 
+    pub fn named(name: &[u8]) -> Option<&'static Self> {
+        BY_PATH.values().find(|it| it.name.as_bytes() == name)
+    }
+
     pub fn count() -> usize {
         BY_PATH.len() + 1
     }

@@ -71,6 +71,10 @@ pub struct Metrics {
     pub store_bytes: Gauge<f64, AtomicU64>,
     pub disk_full: Gauge,
     pub serving: Gauge,
+    /// NaN if there is none.
+    pub certificate_expiry: Gauge<f64, AtomicU64>,
+    pub handshake_failures: Counter,
+    pub reload_failed: Gauge,
     #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
     pub owned_runs: Gauge,
     #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
@@ -127,6 +131,21 @@ impl Metrics {
             ),
             disk_full: new(all, "seedbank_disk_full", "1 while the disk has no room for more"),
             serving: new(all, "seedbank_serving", "1 while health says SERVING"),
+            certificate_expiry: new(
+                all,
+                "seedbank_certificate_expiry_timestamp_seconds",
+                "When the first of the server's certificates expires",
+            ),
+            handshake_failures: new(
+                all,
+                "seedbank_tls_handshake_failures",
+                "TLS handshakes that failed",
+            ),
+            reload_failed: new(
+                all,
+                "seedbank_reload_failed",
+                "1 if the last SIGHUP left the old tokens and certificates in use",
+            ),
             owned_runs: new(all, "seedbank_owned_runs", "Runs that this server owns in etcd"),
             takeovers: new(all, "seedbank_takeovers", "Runs loaded from etcd"),
             forwarded: new(all, "seedbank_forwarded", "Calls passed on to a run's owner"),

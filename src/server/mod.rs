@@ -11,6 +11,7 @@ mod committer;
 mod credentials;
 mod data_dir;
 mod exporter;
+mod handshakes;
 mod health;
 mod hosts;
 mod layers;
@@ -25,12 +26,14 @@ mod quota;
 mod recalls;
 mod services;
 mod settings;
+mod validity;
 
 use std::sync::Arc;
 
 use calls::Calls;
 use credentials::Credentials;
 use futures_util::{Stream, StreamExt};
+use handshakes::Handshakes;
 use health::Health;
 use hosts::{Hosts, Single};
 use layers::Stack;
@@ -59,6 +62,7 @@ pub async fn serve(
     let (renewal, credentials) = watch::channel(Credentials::load(settings)?);
     let is_cluster = !settings.etcd.urls.is_empty();
     let metrics = Arc::new(Metrics::new(if is_cluster { "etcd" } else { "embedded" }));
+    credentials.borrow().export_expiry(&metrics);
 
     let port = Port::bind(address)?;
     let (health_port, metrics_port) =
@@ -69,7 +73,7 @@ pub async fn serve(
     };
     let hosts: Arc<dyn Hosts> = if is_cluster {
         tokio::select! {
-            joined = join_cluster(settings, port.address, metrics.clone()) => joined?,
+            joined = join_cluster(settings, port.address, &credentials, metrics.clone()) => joined?,
             () = &mut stop => return Ok(()),
         }
     } else {
@@ -85,6 +89,7 @@ pub async fn serve(
         metrics_address = metrics_listener.as_ref().map(|it| display(it.address)),
         data_dir = (!is_cluster).then(|| display(settings.data_dir().display())),
         tls = credentials.borrow().tls.is_some(),
+        certificate_expires = credentials.borrow().expiry.map(display),
         tokens = credentials.borrow().tokens.is_some(),
         "listening"
     );
@@ -101,23 +106,29 @@ pub async fn serve(
     let cluster = is_cluster.then(|| hosts.clone());
     let stack = Stack { routes: routes.into(), metrics: metrics.clone(), credentials, cluster };
     let capacity = Capacity::new();
-    let grpc = Grpc { stack, capacity: capacity.clone(), stopping: stopping.clone() };
+    let handshakes = Handshakes::new(metrics.handshake_failures.clone());
+    let grpc = Grpc {
+        stack,
+        capacity: capacity.clone(),
+        handshakes: handshakes.clone(),
+        stopping: stopping.clone(),
+    };
     let connections = tokio::spawn(listener.serve(grpc));
     // These two answer until the process ends.
     if let Some(listener) = health_listener {
         let (routes, credentials) = (services::public(&health).into(), Credentials::none());
         let stack = Stack { routes, metrics: metrics.clone(), credentials, cluster: None };
         let (capacity, stopping) = (Capacity::new(), CancellationToken::new());
-        tokio::spawn(listener.serve(Grpc { stack, capacity, stopping }));
+        tokio::spawn(listener.serve(Grpc { stack, capacity, handshakes, stopping }));
     }
     if let Some(listener) = metrics_listener {
-        tokio::spawn(exporter::export(listener, metrics, capacity));
+        tokio::spawn(exporter::export(listener, metrics.clone(), capacity));
     }
     _ = sd_notify::notify(&[NotifyState::Ready]);
 
     let outcome = tokio::select! {
         () = stop => Ok(()),
-        () = reloads.for_each(async |()| Credentials::reload(settings, &renewal)) => Ok(()),
+        () = reloads.for_each(async |()| Credentials::reload(settings, &renewal, &metrics)) => Ok(()),
         failure = hosts.watch(&health) => Err(failure),
     };
     match &outcome {
@@ -148,6 +159,7 @@ use cluster::join as join_cluster;
 async fn join_cluster(
     _: &Settings,
     _: std::net::SocketAddr,
+    _: &credentials::Current,
     _: Arc<Metrics>,
 ) -> Result<Arc<dyn Hosts>> {
     Err(crate::base::error::error!(

@@ -19,6 +19,7 @@ const MOST_HOPS: u8 = 3;
 /// Each call that needs a role has an `Arc` of one among its extensions.
 pub struct Origin {
     pub method: &'static Method,
+    /// As it was when the call began.
     pub principal: Arc<Principal>,
     pub link: Arc<Link>,
     /// For the run's owner to check again, if the call is forwarded.
@@ -38,6 +39,14 @@ pub struct Route {
 impl Origin {
     pub fn of(extensions: &http::Extensions) -> &Arc<Self> {
         extensions.get().expect("every method of ours needs a role")
+    }
+
+    /// Asks what the caller's token allows by now, since a call may outlast a reload. Returns the
+    /// run's name.
+    pub fn check_access<'a>(&self, run: &'a str) -> Result<&'a str> {
+        let principal = self.principal.current()?;
+        principal.check_method(self.method)?;
+        principal.check_run(run)
     }
 
     /// For passing the call on to the server that holds `lease`.

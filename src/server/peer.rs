@@ -9,7 +9,7 @@ use prometheus_client::metrics::counter::Counter;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::metadata::MetadataMap;
-use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
@@ -17,7 +17,7 @@ use super::origin::Origin;
 use crate::base::error::{Error, Result, error};
 use crate::base::limits::{CALLS_PER_CONNECTION, CONNECTIONS};
 use crate::client::Line;
-use crate::wire::{self, ReserveStream, pb, refusal_in};
+use crate::wire::{self, Connector, ReserveStream, Target, pb, refusal_in};
 
 /// Enough to carry a stream for each of our own connections.
 const LINES: usize = CONNECTIONS / CALLS_PER_CONNECTION;
@@ -29,7 +29,7 @@ const STREAM_WINDOW_BYTES: u32 = 256 << 10;
 pub struct Peer {
     lease: i64,
     address: String,
-    endpoint: Endpoint,
+    target: Target,
     lines: [OnceLock<Line>; LINES],
     turn: AtomicUsize,
     /// Cancelled when its lease has ended. A paused server would keep its callers waiting.
@@ -42,7 +42,7 @@ pub struct Peer {
 /// How this server calls the others.
 #[derive(Clone)]
 pub struct Reach {
-    pub tls: Option<ClientTlsConfig>,
+    pub tls: Option<Connector>,
     /// A forwarded call carries its caller's token.
     pub keeps_tokens_on_loopback: bool,
 }
@@ -53,16 +53,12 @@ pub struct Relay(Option<(Arc<Peer>, ReserveStream)>);
 
 impl Peer {
     pub fn new(lease: i64, address: &str, reach: &Reach, forwarded: Counter) -> Result<Self> {
-        let endpoint = (reach.endpoint(address)?)
-            .http2_keep_alive_interval(KEEPALIVE)
-            .keep_alive_timeout(KEEPALIVE)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(STREAM_WINDOW_BYTES * CALLS_PER_CONNECTION as u32);
+        let target = reach.target(address)?;
         let (lines, turn, gone, failures) = Default::default();
         Ok(Self {
             lease,
             address: address.to_owned(),
-            endpoint,
+            target,
             lines,
             turn,
             gone,
@@ -96,7 +92,7 @@ impl Peer {
 
     fn channel(&self) -> Channel {
         let line = &self.lines[self.turn.fetch_add(1, Relaxed) % LINES];
-        line.get_or_init(|| Line::new(&self.endpoint, CONNECT_TIMEOUT)).channel()
+        line.get_or_init(|| Line::new(&self.target, CONNECT_TIMEOUT, tune)).channel()
     }
 
     async fn attempt<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
@@ -105,6 +101,10 @@ impl Peer {
         outcome.unwrap_or_else(|| Err(Status::unavailable("its lease has ended"))).map_err(
             |status| {
                 let cause = refusal_in(&status).unwrap_or_else(|| self.unreachable(&status));
+                // The owner has been reached, and its refusal is the caller's business.
+                if cause.kind().is_about_access() {
+                    return cause;
+                }
                 let failures = self.failures.fetch_add(1, Relaxed) + 1;
                 if failures.is_power_of_two() {
                     tracing::warn!(owner = self.address, failures, %cause, "cannot forward");
@@ -120,13 +120,21 @@ impl Peer {
     }
 }
 
+fn tune(endpoint: Endpoint) -> Endpoint {
+    endpoint
+        .http2_keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(KEEPALIVE)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(STREAM_WINDOW_BYTES * CALLS_PER_CONNECTION as u32)
+}
+
 impl Reach {
-    pub fn endpoint(&self, address: &str) -> Result<Endpoint> {
-        let endpoint = wire::endpoint(address, self.tls.as_ref())?;
+    pub fn target(&self, address: &str) -> Result<Target> {
+        let target = Target::new(address, self.tls.as_ref())?;
         if self.keeps_tokens_on_loopback {
-            wire::check_fit_for_tokens(&endpoint)?;
+            target.check_fit_for_tokens()?;
         }
-        Ok(endpoint)
+        Ok(target)
     }
 }
 

@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
-use tokio_rustls::rustls::ServerConfig;
 
 use crate::base::error::{Result, ensure};
 use crate::wire::DEFAULT_ADDRESS;
-use crate::wire::tls::{self, Identity};
+use crate::wire::tls::Identity;
 
 const ACCESS: &str = "Access";
 
@@ -48,7 +47,7 @@ pub struct Settings {
     tls_key: Option<PathBuf>,
     /// Require of every client a certificate that one of these authorities has signed
     #[arg(long, value_name = "FILE", env = "SEEDBANK_TLS_CLIENT_CA", help_heading = ACCESS)]
-    tls_client_ca: Option<PathBuf>,
+    pub(super) tls_client_ca: Option<PathBuf>,
     /// Who signed the other servers' certificates [default: --tls-client-ca, or the system's]
     #[arg(long, value_name = "FILE", env = "SEEDBANK_TLS_PEER_CA", help_heading = ACCESS)]
     tls_peer_ca: Option<PathBuf>,
@@ -180,24 +179,16 @@ impl Settings {
         }
     }
 
-    pub(super) fn tls(&self) -> Result<Option<ServerConfig>> {
-        let config = |identity| tls::for_server(identity, self.tls_client_ca.as_deref());
-        self.identity()?.map(config).transpose()
+    pub(super) fn peer_ca(&self) -> Option<&Path> {
+        self.tls_peer_ca.as_deref().or(self.tls_client_ca.as_deref())
     }
 
-    /// A server shows the others its own certificate, if they ask for one.
-    #[cfg(feature = "etcd")]
-    pub(super) fn peer_tls(&self) -> Result<Option<tonic::transport::ClientTlsConfig>> {
-        let ca = self.tls_peer_ca.as_deref().or(self.tls_client_ca.as_deref());
-        self.identity()?.map(|identity| tls::for_client(ca, Some(identity))).transpose()
-    }
-
-    fn identity(&self) -> Result<Option<Identity<'_>>> {
+    pub(super) fn identity(&self) -> Result<Option<Identity<'_>>> {
         Identity::new(self.tls_cert.as_deref(), self.tls_key.as_deref(), "--tls-cert and --tls-key")
     }
 
     pub fn has_credentials(&self) -> bool {
-        self.tokens.is_some() || self.tls_cert.is_some()
+        self.tokens.is_some() || self.tls_cert.is_some() || self.etcd.uses_tls()
     }
 
     /// Whether it is for the user who started it alone.
@@ -212,6 +203,17 @@ impl Settings {
 
     fn authenticates(&self) -> bool {
         self.tokens.is_some() || self.tls_client_ca.is_some()
+    }
+}
+
+impl EtcdSettings {
+    pub(super) fn identity(&self) -> Result<Option<Identity<'_>>> {
+        Identity::new(self.cert.as_deref(), self.key.as_deref(), "--etcd-cert and --etcd-key")
+    }
+
+    pub(super) fn uses_tls(&self) -> bool {
+        let is_secure = |url: &String| url.trim().starts_with("https://");
+        self.ca.is_some() || self.cert.is_some() || self.urls.iter().any(is_secure)
     }
 }
 

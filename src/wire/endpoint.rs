@@ -2,58 +2,77 @@
 
 use std::net::IpAddr;
 
-use tonic::transport::{ClientTlsConfig, Endpoint};
+use tokio_rustls::rustls::pki_types::ServerName;
+use tonic::transport::Uri;
 
-use super::status::last_cause;
-use super::tls;
+use super::Connector;
 use crate::base::error::{Result, ensure, error};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:50051";
 
-/// `host:port` uses TLS if there are settings for it, and a URL says for itself.
-pub fn endpoint(address: &str, tls: Option<&ClientTlsConfig>) -> Result<Endpoint> {
-    let has_scheme = address.contains("://");
-    let scheme = if tls.is_some() { "https" } else { "http" };
-    let url = if has_scheme { address.to_owned() } else { format!("{scheme}://{address}") };
-    let parsed =
-        Endpoint::from_shared(url).ok().filter(|it| has_scheme || it.uri().port().is_some());
-    let endpoint = parsed.ok_or_else(|| {
-        error!(InvalidArgument, "the endpoint {address:?} is neither host:port nor a URL")
-    })?;
-    if endpoint.uri().scheme_str() == Some("https") {
-        let config = tls.cloned().map_or_else(|| tls::for_client(None, None), Ok)?;
-        return endpoint.tls_config(config).map_err(|cause| {
-            error!(InvalidArgument, "cannot use TLS with {address}: {}", last_cause(&cause))
-        });
-    }
-    ensure!(
-        endpoint.uri().scheme_str() == Some("http"),
-        InvalidArgument,
-        "the endpoint {address:?} is neither an http:// nor an https:// URL"
-    );
-    ensure!(
-        tls.is_none(),
-        InvalidArgument,
-        "the endpoint {address:?} is unencrypted, but TLS has been asked for; use https://"
-    );
-    Ok(endpoint)
+/// A server to connect to.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub uri: Uri,
+    /// With the name that the server's certificate must have.
+    pub tls: Option<(Connector, ServerName<'static>)>,
 }
 
-/// Refuses an endpoint on the way to which others could read a token. No name is looked up, since
-/// it may lead elsewhere by the next connection.
-pub fn check_fit_for_tokens(endpoint: &Endpoint) -> Result<()> {
-    let host = endpoint.uri().host().unwrap_or_default();
-    let is_this_host = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-        Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
-        Err(_) => host.eq_ignore_ascii_case("localhost"),
-    };
-    ensure!(
-        is_this_host || endpoint.uri().scheme_str() == Some("https"),
-        InvalidArgument,
-        "the token would reach {host} as plain text; use TLS, or on a network that you trust, give \
-         --allow-plaintext or set SEEDBANK_ALLOW_PLAINTEXT=1"
-    );
-    Ok(())
+impl Target {
+    /// An `https://` URL without a connector trusts the system's authorities.
+    pub fn new(address: &str, connector: Option<&Connector>) -> Result<Self> {
+        let uri = Self::uri(address, connector.is_some())?;
+        if uri.scheme_str() != Some("https") {
+            return Ok(Self { uri, tls: None });
+        }
+        let connector = connector.cloned().map_or_else(|| Connector::from_files(None, None), Ok)?;
+        let name = ServerName::try_from(connector.name.unwrap_or(host(&uri)).to_owned())
+            .map_err(|cause| error!(InvalidArgument, "cannot use TLS with {address}: {cause}"))?;
+        Ok(Self { uri, tls: Some((connector, name)) })
+    }
+
+    /// `host:port` uses TLS if there are settings for it, and a URL says for itself.
+    pub fn uri(address: &str, has_tls_settings: bool) -> Result<Uri> {
+        let has_scheme = address.contains("://");
+        let scheme = if has_tls_settings { "https" } else { "http" };
+        let url = if has_scheme { address.to_owned() } else { format!("{scheme}://{address}") };
+        let parsed = url.parse::<Uri>().ok().filter(|it| has_scheme || it.port().is_some());
+        let uri = parsed.ok_or_else(|| {
+            error!(InvalidArgument, "the endpoint {address:?} is neither host:port nor a URL")
+        })?;
+        ensure!(
+            matches!(uri.scheme_str(), Some("http" | "https")),
+            InvalidArgument,
+            "the endpoint {address:?} is neither an http:// nor an https:// URL"
+        );
+        ensure!(
+            uri.scheme_str() == Some("https") || !has_tls_settings,
+            InvalidArgument,
+            "the endpoint {address:?} is unencrypted, but TLS has been asked for; use https://"
+        );
+        Ok(uri)
+    }
+
+    /// Refuses a server on the way to which others could read a token. No name is looked up, since
+    /// it may lead elsewhere by the next connection.
+    pub fn check_fit_for_tokens(&self) -> Result<()> {
+        let host = host(&self.uri);
+        let is_this_host = match host.parse::<IpAddr>() {
+            Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
+            Err(_) => host.eq_ignore_ascii_case("localhost"),
+        };
+        ensure!(
+            is_this_host || self.tls.is_some(),
+            InvalidArgument,
+            "the token would reach {host} as plain text; use TLS, or on a network that you trust, \
+             give --allow-plaintext or set SEEDBANK_ALLOW_PLAINTEXT=1"
+        );
+        Ok(())
+    }
+}
+
+fn host(uri: &Uri) -> &str {
+    uri.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
 #[cfg(test)]
@@ -62,15 +81,15 @@ mod tests {
 
     #[test]
     fn only_tls_and_this_host_are_fit_for_tokens() {
-        let is_fit = |address, tls: Option<&_>| {
-            check_fit_for_tokens(&endpoint(address, tls).unwrap()).is_ok()
-        };
+        let is_fit =
+            |address, tls| Target::new(address, tls).unwrap().check_fit_for_tokens().is_ok();
+        let connector = Connector::new(|| unreachable!("nothing connects"));
         for address in ["127.0.0.9:1", "[::1]:1", "http://LocalHost:1", "0.0.0.0:1"] {
             assert!(is_fit(address, None), "{address}");
         }
         for address in ["192.0.2.1:1", "[2001:db8::1]:1", "localhost.example:1"] {
             assert!(!is_fit(address, None), "{address}");
-            assert!(is_fit(address, Some(&ClientTlsConfig::new())), "{address}");
+            assert!(is_fit(address, Some(&connector)), "{address}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod call;
 mod codec;
+mod connector;
 mod convert;
 mod draws;
 mod endpoint;
@@ -13,12 +14,16 @@ pub mod steps;
 pub mod tls;
 
 pub use call::{Reply, Request};
+pub use connector::Connector;
 pub use convert::{generator_id, required};
-pub use endpoint::{DEFAULT_ADDRESS, check_fit_for_tokens, endpoint};
+pub use endpoint::{DEFAULT_ADDRESS, Target};
 pub use jobs::{path_elements, step};
 pub use pieces::{join_upload, pieces, split_upload};
 pub use reserve_stream::ReserveStream;
 pub use status::{refusal_in, root_cause};
+
+/// On `OpenSession`, names the method that the session is for, so that a refusal can name its role.
+pub const PURPOSE_HEADER: &str = "seedbank-for";
 
 #[allow(missing_docs, clippy::all)]
 pub mod pb {

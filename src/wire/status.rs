@@ -55,7 +55,7 @@ pub fn root_cause(status: &Status) -> String {
     status.source().map_or_else(|| status.message().to_owned(), last_cause)
 }
 
-pub fn last_cause(error: &(dyn StdError + 'static)) -> String {
+fn last_cause(error: &(dyn StdError + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |&cause| cause.source());
     causes.last().unwrap_or(error).to_string()
 }

@@ -69,9 +69,10 @@ class Cli:
 
 
 class Server:
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, under=()):
         self.folder = folder
         self.flags = flags
+        self.program = [*under, BINARY]
         self.endpoint = "127.0.0.1:0"
         self.start()
 
@@ -90,7 +91,8 @@ class Server:
             *self.flags,
         ]
         with log.open("w") as stderr:
-            self.process = subprocess.Popen([BINARY, *arguments], cwd=self.folder, stderr=stderr)
+            command = [*self.program, *arguments]
+            self.process = subprocess.Popen(command, cwd=self.folder, stderr=stderr)
         deadline = time.monotonic() + PATIENCE
         while not (found := re.search(r'"listening","address":"(.+?)"', log.read_text())):
             assert self.process.poll() is None, log.read_text()

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 
 import pytest
-from harness import Server, in_child, need
+from harness import BINARY, Server, in_child, need
 
 import seedbank
 
@@ -115,6 +115,17 @@ def test_a_server_without_tokens_is_for_its_own_user_alone(kind, tmp_path, reque
     assert '"4321"' in grpcurl(os.geteuid(), run.endpoint, "seedbank.v1.RunService/GetRun")
     assert folder.stat().st_mode & 0o777 == 0o700
     run.close()
+
+
+@pytest.mark.parametrize("mapping", [[], ["--map-user=65534"]])
+def test_the_overflow_uid_does_not_make_every_user_the_owner(mapping, tmp_path, request, grpcurl):
+    need("unshare", "nsenter")
+    server = Server(tmp_path, under=["unshare", "--user", *mapping])
+    request.addfinalizer(server.kill)
+    said = grpcurl(STRANGER, server.endpoint, "seedbank.v1.RunService/ListRuns")
+    assert "only for the user who started it" in said
+    inside = ["nsenter", "--user", "--preserve-credentials", f"--target={server.process.pid}"]
+    subprocess.run([*inside, BINARY, "run", "list", "--endpoint", server.endpoint], check=True)
 
 
 def test_allow_unauthenticated_lets_other_users_in(tmp_path, request, grpcurl):

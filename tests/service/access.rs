@@ -155,6 +155,23 @@ async fn a_reader_changes_nothing_even_by_reading() {
 }
 
 #[tokio::test]
+async fn a_refusal_names_the_role_that_the_command_needs() {
+    let server = serve().await;
+    for (line, needs) in [
+        ("run delete", "DeleteRun needs the role operator"),
+        ("generator delete g", "DeleteGenerator needs the role operator"),
+        ("snapshot delete s", "DeleteSnapshot needs the role operator"),
+        ("snapshot restore --label s", "RestoreSnapshot needs the role operator"),
+        ("seed g --value 1", "ManualSeed needs the role worker"),
+        ("generator show --device cuda:0", "needs the role worker"),
+    ] {
+        server
+            .cli(&format!("{line} --run exp --token {}", secret("viewer")))
+            .assert_fails(10, needs);
+    }
+}
+
+#[tokio::test]
 async fn every_reseed_restore_and_delete_is_logged_with_who_did_it() {
     let server = serve().await;
     let lines = [

@@ -22,6 +22,7 @@ mod lifecycle;
 mod limits;
 mod monitoring;
 mod proxy;
+mod reloads;
 mod reservations;
 mod retries;
 mod sampling;

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use tonic::transport::Channel;
 
 use crate::etcd::Etcd;
-use crate::harness::{Output, PATIENCE, seedbank};
+use crate::harness::{Output, PATIENCE, eventually, seedbank};
 
 pub struct Server {
     pub address: String,
@@ -59,6 +59,18 @@ impl Server {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    /// Sends SIGHUP, and returns what the server logs of the outcome.
+    pub async fn reload(&self) -> Value {
+        let is_outcome = |event: &Value| {
+            event["message"].as_str().is_some_and(|it| it.ends_with("tokens and certificates"))
+        };
+        let outcomes = || self.log().into_iter().filter(is_outcome);
+        let before = outcomes().count();
+        self.signal(Signal::HUP);
+        eventually(async || outcomes().count() > before).await;
+        outcomes().next_back().unwrap()
     }
 
     pub fn wait(&mut self) -> ExitStatus {

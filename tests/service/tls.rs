@@ -1,8 +1,8 @@
 //! TLS and mutual TLS.
 
 use std::fs;
+use std::net::TcpStream;
 
-use rustix::process::Signal;
 use seedbank::Client;
 use tempfile::TempDir;
 use tonic::transport::Channel;
@@ -76,16 +76,31 @@ async fn a_hangup_reloads_tokens_and_certificates_together_or_not_at_all() {
 
     issue(&server.path(""), "new", &["server"]);
     fs::write(server.path("tokens.toml"), "[[token").unwrap();
-    server.signal(Signal::HUP);
-    eventually(async || server.has_logged("keeping the old")).await;
+    assert_eq!(server.reload().await["level"], "ERROR");
     list("old", "alice").success();
 
     fs::write(server.path("tokens.toml"), tokens.replace("alice", "carol")).unwrap();
-    server.signal(Signal::HUP);
-    eventually(async || server.has_logged("reloaded")).await;
+    assert_eq!(server.reload().await["level"], "INFO");
     list("new", "carol").success();
     list("new", "alice").assert_fails(10, "no such token");
     list("old", "carol").assert_fails(7, "invalid peer certificate");
+}
+
+#[tokio::test]
+async fn failed_handshakes_are_counted_and_logged_but_a_look_at_the_port_is_not() {
+    let server = serve("");
+    let failures = || server.metric("seedbank_tls_handshake_failures_total");
+    drop(TcpStream::connect(&server.address).unwrap());
+    server.json("run list --ca-cert ca.pem");
+    eventually(async || server.metric("seedbank_connections") == 0.0).await;
+    assert_eq!(failures(), 0.0);
+
+    server.cli("run list --ca-cert other-ca.pem").assert_fails(7, "invalid peer certificate");
+    eventually(async || server.has_logged("a TLS handshake has failed")).await;
+    let event = server.log().pop().unwrap();
+    assert_eq!([&event["level"], &event["cause"]], ["WARN", "received fatal alert: UnknownCA"]);
+    server.cli("run list").assert_fails(7, "cannot reach");
+    eventually(async || failures() == 2.0).await;
 }
 
 #[test]

@@ -141,8 +141,8 @@ impl RunTransaction<'_, '_> {
         self.txn.roll_back(savepoint);
         Err(error!(
             PermissionDenied,
-            "a reader may not change run {:?}, as this call would; a device's first use is a \
-             change, and so is the first snapshot of a run that has no root seed",
+            "a reader may not change run {:?}, so this call needs the role worker; a device's \
+             first use is a change, and so is the first snapshot of a run that has no root seed",
             self.name
         ))
     }

@@ -13,6 +13,7 @@ use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, Stat
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use tokio::net::TcpStream;
 
+use super::overflow;
 use crate::base::blocking;
 
 /// `INET_DIAG_NOCOOKIE`, which matches any socket.
@@ -39,7 +40,10 @@ pub async fn user_behind(socket: &TcpStream) -> Option<u32> {
     };
     // While our end is connected, no newer socket can have had the same addresses.
     socket.peer_addr().ok()?;
-    entry.holder_of(theirs)
+    let user = entry.holder_of(theirs)?;
+    let is_certain = !overflow::may_be_mistaken_for_us(user)
+        || blocking::run(move || overflow::is_held_by_us(entry.inode)).await.ok()?;
+    is_certain.then_some(user)
 }
 
 impl Entry {

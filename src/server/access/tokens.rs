@@ -8,7 +8,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use toml::Spanned;
 
-use super::{Principal, Role};
+use super::{Principal, Role, unknown_token};
 use crate::base::error::{Result, ensure, error};
 use crate::base::text;
 use crate::files;
@@ -44,8 +44,19 @@ impl Tokens {
             .map_err(|cause| cause.within(path.display()))
     }
 
-    pub fn find(&self, secret: &str) -> Option<Arc<Principal>> {
-        self.0.get(&digest(secret)).cloned()
+    pub fn find(&self, secret: &str) -> Result<Arc<Principal>> {
+        self.0.get(&digest(secret)).cloned().ok_or_else(unknown_token)
+    }
+
+    /// Takes the place of `old`, also for the calls that it has let in.
+    pub fn succeed(&mut self, old: &Self) {
+        for (digest, before) in &old.0 {
+            match self.0.get_mut(digest) {
+                // Or each reload would lengthen the way from an open stream to its token.
+                Some(now) if now == before => *now = before.clone(),
+                now => _ = before.successor.set(now.cloned()),
+            }
+        }
     }
 
     fn parse(contents: &str) -> Result<Self> {
@@ -88,7 +99,7 @@ impl Tokens {
             ensure!(!stem.contains('*'), InvalidArgument, "a * may only end a run's name");
         }
         ensure!(names.insert(name.clone()), InvalidArgument, "an earlier token has the same name");
-        let earlier = self.0.insert(digest(&secret), Arc::new(Principal { name, role, runs }));
+        let earlier = self.0.insert(digest(&secret), Arc::new(Principal::new(name, role, runs)));
         ensure!(earlier.is_none(), InvalidArgument, "an earlier token has the same secret");
         Ok(())
     }
@@ -108,7 +119,7 @@ mod tests {
     #[test]
     fn a_token_reaches_its_names_and_prefixes_alone() {
         let tokens = Tokens::parse(GOOD).unwrap();
-        assert!(tokens.find("hunter2-hunter2-hunter").is_none());
+        assert!(tokens.find("hunter2-hunter2-hunter").is_err());
         let principal = tokens.find("hunter2-hunter2-hunter2").unwrap();
         let reached = ["exp", "exp2", "sweep-", "sweep-7", "sweep", ""]
             .map(|run| principal.check_run(run).is_ok());

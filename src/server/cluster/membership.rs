@@ -115,7 +115,7 @@ impl Membership {
             return Ok(());
         }
         let address = self.state().me.address.clone();
-        let uri = self.reach.endpoint(&address)?.uri().clone();
+        let uri = self.reach.target(&address)?.uri;
         let port = uri.port_u16().unwrap_or(if self.reach.tls.is_some() { 443 } else { 80 });
         let connecting = TcpStream::connect(format!("{}:{port}", uri.host().unwrap_or_default()));
         let connected = timeout(CONNECT_TIMEOUT, connecting).await;

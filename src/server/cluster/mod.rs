@@ -18,6 +18,7 @@ use membership::Membership;
 use tokio::time::{sleep, timeout};
 
 use super::committer::Lane;
+use super::credentials;
 use super::health::Health;
 use super::hosts::{Hosts, Place};
 use super::metrics::Metrics;
@@ -26,8 +27,8 @@ use super::settings::{EtcdSettings, Settings};
 use crate::bank::store::View;
 use crate::bank::store::etcd::{Etcd, Login, Registry};
 use crate::base::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::wire::tls::{self, Identity};
-use crate::{files, wire};
+use crate::files;
+use crate::wire::{Connector, Target};
 
 /// How long a stopping server waits for its last commits before it frees its runs regardless.
 const LAST_COMMITS: Duration = Duration::from_millis(300);
@@ -46,16 +47,22 @@ struct Cluster {
 pub async fn join(
     settings: &Settings,
     bound: SocketAddr,
+    credentials: &credentials::Current,
     metrics: Arc<Metrics>,
 ) -> Result<Arc<dyn Hosts>> {
     let address = advertised(&settings.etcd, bound)?;
     let keeps_tokens_on_loopback = settings.keeps_tokens_on_loopback();
-    let reach = Reach { tls: settings.peer_tls()?, keeps_tokens_on_loopback };
-    reach.endpoint(&address).map_err(|cause| cause.within("--advertise"))?;
+    let reach = Reach { tls: peer_connector(credentials), keeps_tokens_on_loopback };
+    reach.target(&address).map_err(|cause| cause.within("--advertise"))?;
     loop {
         let attempt = async {
-            let registry =
-                Arc::new(Registry::connect(etcd(&settings.etcd)?, &settings.etcd.prefix).await?);
+            let registry = Arc::new(
+                Registry::connect(
+                    etcd(&settings.etcd, credentials.clone())?,
+                    &settings.etcd.prefix,
+                )
+                .await?,
+            );
             let compaction = Compaction::choose(&settings.etcd, &registry).await?;
             registry.settle_format().await?;
             let membership =
@@ -94,20 +101,21 @@ fn advertised(settings: &EtcdSettings, bound: SocketAddr) -> Result<String> {
     Ok(address)
 }
 
-fn etcd(settings: &EtcdSettings) -> Result<Etcd> {
-    let EtcdSettings { urls, ca, cert, key, user, password_file, .. } = settings;
+fn peer_connector(credentials: &credentials::Current) -> Option<Connector> {
+    let (first, credentials) = (credentials.borrow().peer_tls.clone()?, credentials.clone());
+    Some(Connector::new(move || credentials.borrow().peer_tls.as_ref().unwrap_or(&first).clone()))
+}
+
+fn etcd(settings: &EtcdSettings, credentials: credentials::Current) -> Result<Etcd> {
+    let EtcdSettings { urls, user, password_file, .. } = settings;
     let urls: Vec<_> = urls.iter().map(|url| url.trim().to_owned()).collect();
-    let identity = Identity::new(cert.as_deref(), key.as_deref(), "--etcd-cert and --etcd-key")?;
-    let uses_tls =
-        ca.is_some() || identity.is_some() || urls.iter().any(|it| it.starts_with("https://"));
-    let tls = uses_tls.then(|| tls::for_client(ca.as_deref(), identity)).transpose()?;
     for url in &urls {
         ensure!(
             !url.contains('@'),
             InvalidArgument,
             "--etcd takes no login in a URL; give --etcd-user"
         );
-        wire::endpoint(url, tls.as_ref()).map_err(|cause| cause.within("--etcd"))?;
+        Target::uri(url, settings.uses_tls()).map_err(|cause| cause.within("--etcd"))?;
     }
     let login = match (user.clone(), password_file) {
         (Some(user), Some(file)) => {
@@ -117,7 +125,7 @@ fn etcd(settings: &EtcdSettings) -> Result<Etcd> {
         (None, None) => None,
         _ => bail!(InvalidArgument, "--etcd-user and --etcd-password-file go together"),
     };
-    Ok(Etcd::new(urls, tls, login))
+    Ok(Etcd::new(urls, move || credentials.borrow().etcd_tls.clone(), login))
 }
 
 #[tonic::async_trait]

@@ -6,12 +6,13 @@ use std::sync::{Arc, LazyLock};
 use http::HeaderValue;
 use http::header::AUTHORIZATION;
 
-use crate::base::error::{Result, bail, ensure, error};
+use crate::base::error::{Result, bail, ensure};
 use crate::server::access::{Principal, Tokens};
 use crate::server::credentials;
 use crate::server::link::Link;
 use crate::server::methods::Method;
 use crate::server::origin::{Origin, Route};
+use crate::wire::PURPOSE_HEADER;
 
 pub fn authenticate<B>(
     credentials: &credentials::Current,
@@ -21,20 +22,17 @@ pub fn authenticate<B>(
 ) -> Result<()> {
     let mut authorization = request.headers_mut().remove(AUTHORIZATION);
     authorization.iter_mut().for_each(|value| value.set_sensitive(true));
-    let Some(least) = method.role else { return Ok(()) };
+    if method.role.is_none() {
+        return Ok(());
+    }
     let credentials = credentials.borrow();
     credentials.owner.map_or(Ok(()), |owner| check_user(link, owner))?;
     let principal = match &credentials.tokens {
         Some(tokens) => bearer(tokens, authorization.as_ref())?,
         None => without_token(link),
     };
-    let Principal { name, role, .. } = &*principal;
-    ensure!(
-        *role >= least,
-        PermissionDenied,
-        "{} needs the role {least}, and the token {name:?} has the role {role}",
-        method.name
-    );
+    let purpose = request.headers().get(PURPOSE_HEADER).and_then(|it| Method::named(it.as_bytes()));
+    purpose.into_iter().chain([method]).try_for_each(|it| principal.check_method(it))?;
     let (link, route) = (link.clone(), Route::from_headers(request.headers()));
     request.extensions_mut().insert(Arc::new(Origin {
         method,
@@ -72,9 +70,7 @@ fn bearer(tokens: &Tokens, header: Option<&HeaderValue>) -> Result<Arc<Principal
         Unauthenticated,
         "this server needs a token: set SEEDBANK_TOKEN, or send \"authorization: Bearer TOKEN\""
     );
-    tokens
-        .find(secret.trim())
-        .ok_or_else(|| error!(Unauthenticated, "this server knows no such token"))
+    tokens.find(secret.trim())
 }
 
 fn without_token(link: &Link) -> Arc<Principal> {

@@ -83,7 +83,12 @@ impl Conversation {
         };
         let reply = match outcome {
             Ok(reply) => reply,
-            Err(cause) if cause.kind() == ErrorKind::Unavailable => return Err(cause.into()),
+            // Only a new stream can reach another server, or bring another token.
+            Err(cause)
+                if matches!(cause.kind(), ErrorKind::Unavailable | ErrorKind::Unauthenticated) =>
+            {
+                return Err(cause.into());
+            }
             Err(cause) => {
                 ReserveStreamResponse { refusal: Some(cause.into()), ..Default::default() }
             }

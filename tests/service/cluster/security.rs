@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use seedbank::{Client, ErrorKind};
 use tempfile::TempDir;
 
 use super::sort_by_ownership;
 use crate::access::{secret, with_tokens};
-use crate::certificates::issue;
+use crate::certificates::{issue, issue_for};
 use crate::etcd::Etcd;
 use crate::harness::*;
 
@@ -43,6 +44,43 @@ fn forwarding_keeps_mutual_tls_and_the_callers_token() {
         .assert_fails(10, "a reader may not");
 }
 
+#[tokio::test]
+async fn a_forwarded_stream_follows_the_reloads_of_both_servers() {
+    let (etcd, shared) = (Etcd::start(), with_tokens());
+    issue(shared.path(), "ca", &["server", "worker"]);
+    let (at, file) = (shared.path().display(), |name| shared.path().join(name));
+    let flags = format!(
+        "--etcd {} --tokens {at}/tokens.toml --tls-cert {at}/server.pem --tls-key {at}/server.key --tls-client-ca {at}/ca.pem",
+        etcd.url()
+    );
+    let mut servers = [(); 2].map(|()| Server::launch(TempDir::new().unwrap(), &flags));
+    fs::write(file("token"), secret("job")).unwrap();
+    let as_job = format!(
+        "--ca-cert {at}/ca.pem --client-cert {at}/worker.pem --client-key {at}/worker.key --token-file {at}/token"
+    );
+    sort_by_ownership(&mut servers, &etcd, "exp", &as_job);
+    let [owner, other] = &servers;
+    let builder = Client::builder().token_file(file("token")).ca_cert(file("ca.pem"));
+    let builder = builder.client_cert(file("worker.pem")).client_key(file("worker.key"));
+    let run = builder.connect(&other.address).await.unwrap().run("exp").unwrap();
+    let generator = run.get_random_seed_generator("g").await.unwrap();
+    assert_eq!(generator.reserve(1).await.unwrap().offset, 0);
+
+    let tokens = fs::read_to_string(file("tokens.toml")).unwrap();
+    fs::write(file("tokens.toml"), tokens.replace("job", "next")).unwrap();
+    owner.reload().await;
+    assert_refused(generator.reserve(1).await, ErrorKind::Unauthenticated, "no such token");
+    other.reload().await;
+    fs::write(file("token"), secret("next")).unwrap();
+    assert_eq!(generator.reserve(1).await.unwrap().offset, 1);
+    assert!(!other.has_logged("cannot forward"));
+
+    issue(shared.path(), "ca", &["server", "worker"]);
+    owner.reload().await;
+    other.reload().await;
+    assert_eq!(generator.reserve(1).await.unwrap().offset, 2);
+}
+
 #[test]
 fn tokens_are_not_forwarded_to_another_host_as_plain_text() {
     let (etcd, scratch) = (Etcd::start(), with_tokens());
@@ -52,20 +90,28 @@ fn tokens_are_not_forwarded_to_another_host_as_plain_text() {
     Server::launch(scratch, &format!("{flags} --allow-plaintext"));
 }
 
-#[test]
-fn etcd_may_ask_for_a_client_certificate() {
+#[tokio::test]
+async fn etcd_may_ask_for_a_client_certificate_which_can_be_replaced() {
     let scratch = TempDir::new().unwrap();
-    issue(scratch.path(), "ca", &["etcd", "seedbank"]);
+    issue_for(2000..2100, scratch.path(), "ca", &["etcd", "seedbank"]);
     let at = scratch.path().display().to_string();
     let flags = format!(
         "--cert-file {at}/etcd.pem --key-file {at}/etcd.key --trusted-ca-file {at}/ca.pem --client-cert-auth"
     );
-    let etcd = Etcd::alone("https", &flags);
+    let mut etcd = Etcd::alone("https", &flags);
     let flags = format!(
         "--etcd {} --etcd-ca ca.pem --etcd-cert seedbank.pem --etcd-key seedbank.key",
         etcd.url()
     );
-    Server::launch(scratch, &flags).json("generator create g --seed 1");
+    let server = Server::launch(scratch, &flags);
+    server.json("generator create g --seed 1");
+    assert_eq!(server.metric("seedbank_certificate_expiry_timestamp_seconds"), 4_102_444_800.0);
+
+    issue(&server.path(""), "ca", &["etcd", "seedbank"]);
+    server.reload().await;
+    etcd.kill();
+    etcd.resume();
+    assert_eq!(server.json("reserve g --count 1")["offset"], "0");
 }
 
 #[tokio::test]

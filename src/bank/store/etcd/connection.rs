@@ -29,6 +29,8 @@ pub struct Login {
 pub struct Etcd {
     urls: Vec<String>,
     options: ConnectOptions,
+    /// Asked for each new client, since certificates can be replaced.
+    tls: Box<dyn Fn() -> Option<ClientTlsConfig> + Send + Sync>,
     /// How many times the member has been changed, and a client of the present one.
     current: Mutex<(usize, Option<Client>)>,
     /// Of the first member that answered.
@@ -38,13 +40,16 @@ pub struct Etcd {
 }
 
 impl Etcd {
-    pub fn new(urls: Vec<String>, tls: Option<ClientTlsConfig>, login: Option<Login>) -> Self {
+    pub fn new(
+        urls: Vec<String>,
+        tls: impl Fn() -> Option<ClientTlsConfig> + Send + Sync + 'static,
+        login: Option<Login>,
+    ) -> Self {
         let options = ConnectOptions::new().with_require_leader(true);
-        let options = tls.into_iter().fold(options, ConnectOptions::with_tls);
         let options =
             login.into_iter().fold(options, |all, it| all.with_user(it.user, it.password));
         let (current, cluster_id, revision, written_bytes) = Default::default();
-        Self { urls, options, current, cluster_id, revision, written_bytes }
+        Self { urls, options, tls: Box::new(tls), current, cluster_id, revision, written_bytes }
     }
 
     /// A transaction that timed out may still land, so it must be guarded against landing twice.
@@ -112,7 +117,8 @@ impl Etcd {
             return Ok(client.clone());
         }
         let url = self.url(turn.max(current.0));
-        let mut client = Client::connect([url], Some(self.options.clone())).await?;
+        let options = (self.tls)().into_iter().fold(self.options.clone(), ConnectOptions::with_tls);
+        let mut client = Client::connect([url], Some(options)).await?;
         // Another etcd would know nothing of our runs, and let each start over.
         // Any login may ask this, which some versions do not allow of the list of members.
         let id = client.txn(Txn::new()).await?.header().map_or(0, |header| header.cluster_id());
