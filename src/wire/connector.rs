@@ -36,14 +36,14 @@ impl Connector {
         // The program may change its directory.
         let paths = [ca, identity.map(|it| it.cert), identity.map(|it| it.key)]
             .map(|path| path.map(|it| path::absolute(it).unwrap_or_else(|_| it.into())));
+        // A pipe can be read only once.
+        let files = || paths.iter().flatten();
+        let can_change = files().next().is_some() && files().all(|it| it.is_file());
         Ok(Self::new(move || {
             let [ca, cert, key] = paths.each_ref().map(Option::as_deref);
             let identity = cert.zip(key).map(|(cert, key)| Identity { cert, key });
             let mut last = last.lock().expect("no holder panics");
-            // A pipe can be read only once.
-            if paths.iter().flatten().map(|it| it.is_file()).min() == Some(true)
-                && let Ok(new) = read(ca, identity)
-            {
+            if can_change && let Ok(new) = read(ca, identity) {
                 *last = new;
             }
             last.clone()

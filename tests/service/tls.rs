@@ -29,6 +29,11 @@ async fn a_client_must_trust_the_server_and_probes_need_no_tls() {
     server
         .cli(&format!("run list --ca-cert ca.pem --endpoint http://{}", server.address))
         .assert_fails(2, "unencrypted");
+    let mut command =
+        seedbank(&server.path(""), &format!("run list --endpoint https://{}", server.address));
+    Output::of(command.env("SSL_CERT_FILE", "ca.pem")).success();
+    Output::of(command.env("SSL_CERT_FILE", "absent"))
+        .assert_fails(2, "no certificate authorities");
 
     let builder = Client::builder().ca_cert(server.path("ca.pem"));
     let run =

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::Service;
 use super::gatherings::{GatheringId, Gatherings, Seat};
 use crate::bank::machine::RunTransaction;
-use crate::base::error::{Result, ensure};
+use crate::base::error::{Result, ensure, error};
 use crate::base::limits::COLLECTIVE_WAIT;
 use crate::model::Member;
 use crate::model::names::run_name;
@@ -150,6 +150,11 @@ impl Caller {
             Ok(replies) => {
                 log();
                 senders.into_iter().zip(replies).for_each(|(to, reply)| _ = to.send(Ok(reply)));
+            }
+            // That was one member's token. On a retry, each is judged by its own.
+            Err(cause) if cause.kind().is_about_access() => {
+                let again = error!(Unavailable, "a member's token has just been changed");
+                senders.into_iter().for_each(|to| _ = to.send(Err(again.clone())));
             }
             Err(cause) => senders.into_iter().for_each(|to| _ = to.send(Err(cause.clone()))),
         }
