@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -21,7 +22,7 @@ ENV = {name: value for name, value in os.environ.items() if not name.startswith(
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
 VARIABLE = r"\bSEEDBANK_[A-Z_]+"
 # Every flag is taken for one of `seedbank serve`, unless its line runs one of these.
-OTHER_PROGRAMS = r"\b(apt-get|cargo|COPY|docker|kubectl|python|SBATCH|srun|systemctl) "
+OTHER_PROGRAMS = r"\b(apt-get|cargo|COPY|docker|kubectl|python|SBATCH|srun|systemctl|useradd) "
 STAND_INS = {
     "hostname": "echo localhost",
     "srun": 'shift; for i in 0 1; do SLURM_PROCID=$i SLURM_STEP_NUM_TASKS=2 "$@" || exit; done',
@@ -55,11 +56,19 @@ def serve_command(binary: Path, work: Path, tokens: Path) -> list[str | Path]:
     ]
 
 
+def reload_command(pid: int) -> list[str]:
+    [line] = re.findall(
+        r"^ExecReload=(.*)", (DEPLOY / "seedbank.service").read_text(), re.MULTILINE
+    )
+    return ["env", f"MAINPID={pid}", *shlex.split(line)]
+
+
 @contextlib.contextmanager
 def server(binary: Path, work: Path) -> Iterator[dict[str, str]]:
-    """Starts and stops one as systemd would, and yields its `listening` line."""
-    tokens = (DEPLOY / "tokens.example.toml").read_text().replace('""', f'"{SECRET}"', 1)
-    (work / "tokens.toml").write_text(re.sub('""', lambda _: f'"{os.urandom(16).hex()}"', tokens))
+    """Starts, reloads and stops one as systemd would, and yields its `listening` line."""
+    tokens = (DEPLOY / "tokens.example.toml").read_text()
+    tokens = re.sub('""', lambda _: f'"{os.urandom(16).hex()}"', tokens)
+    (work / "tokens.toml").write_text(tokens)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(work / "notify"))
         systemd.settimeout(30)
@@ -74,6 +83,12 @@ def server(binary: Path, work: Path) -> Iterator[dict[str, str]]:
                         break
                 require('"listening"' in line, f"the example settings do not start: {line}")
                 require(b"READY=1" in systemd.recv(256), "the server did not say READY=1")
+                # The other checks use this secret, which only the reload brings in.
+                tokens = re.sub(r'(?<=secret = ")\w+', SECRET, tokens, count=1)
+                (work / "tokens.toml").write_text(tokens)
+                run(*reload_command(process.pid))
+                outcome = process.stderr.readline()
+                require('"reloaded' in outcome, f"the server did not reload: {outcome}")
                 yield json.loads(line)
                 process.terminate()
                 require(b"STOPPING=1" in systemd.recv(256), "the server did not say STOPPING=1")

@@ -203,6 +203,57 @@ tests:
               summary: a has over 32,768 calls waiting for a commit.
               runbook: docs/operating.md#alerts
 
+  - name: a certificate is reported a week ahead, and a server without one never
+    interval: 1m
+    input_series:
+      # A week and ten minutes after the test's start.
+      - series: seedbank_certificate_expiry_timestamp_seconds{job="seedbank", instance="a"}
+        values: 605400+0x11
+      - series: seedbank_certificate_expiry_timestamp_seconds{job="seedbank", instance="b"}
+        values: NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN
+    alert_rule_test:
+      - {alertname: SeedbankCertificateExpiring, eval_time: 9m, exp_alerts: []}
+      - alertname: SeedbankCertificateExpiring
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a has a certificate that has expired, or will within a week.
+              runbook: docs/operating.md#alerts
+
+  - name: one failed handshake passes
+    interval: 1m
+    input_series:
+      - series: seedbank_tls_handshake_failures_total{job="seedbank", instance="a"}
+        values: 0+1x12
+      - series: seedbank_tls_handshake_failures_total{job="seedbank", instance="b"}
+        values: 0 1+0x11
+    alert_rule_test:
+      - alertname: SeedbankHandshakesFailing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: TLS handshakes with a keep failing.
+              runbook: docs/operating.md#alerts
+
+  - name: a reload that is mended at once passes
+    interval: 1m
+    input_series:
+      - series: seedbank_reload_failed{job="seedbank", instance="a"}
+        values: 1+0x6
+      - series: seedbank_reload_failed{job="seedbank", instance="b"}
+        values: 1 1 0+0x4
+    alert_rule_test:
+      - {alertname: SeedbankReloadFailed, eval_time: 1m, exp_alerts: []}
+      - alertname: SeedbankReloadFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: seedbank, instance: a, severity: warning}
+            exp_annotations:
+              summary: a could not reload, and still uses its old tokens and certificates.
+              runbook: docs/operating.md#alerts
+
   - name: a disk that gets room again passes
     interval: 1m
     input_series:

@@ -56,6 +56,30 @@ groups:
           summary: "{{ $labels.instance }} keeps refusing a caller's token."
           runbook: docs/operating.md#alerts
 
+      # Shorten the week if your certificates last no longer than a month.
+      - alert: SeedbankCertificateExpiring
+        expr: seedbank_certificate_expiry_timestamp_seconds{job="seedbank"} - time() < 7 * 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a certificate that has expired, or will within a week."
+          runbook: docs/operating.md#alerts
+
+      - alert: SeedbankHandshakesFailing
+        expr: rate(seedbank_tls_handshake_failures_total{job="seedbank"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "TLS handshakes with {{ $labels.instance }} keep failing."
+          runbook: docs/operating.md#alerts
+
+      - alert: SeedbankReloadFailed
+        expr: seedbank_reload_failed{job="seedbank"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not reload, and still uses its old tokens and certificates."
+          runbook: docs/operating.md#alerts
+
       # Reservations alone, since checkpoints wait for their members and transfers for their size.
       - alert: SeedbankSlowReservations
         expr: |
