@@ -3,6 +3,7 @@
 mod auditor;
 mod background;
 mod backups;
+mod bearer;
 mod builder;
 mod caller;
 mod checkpoints;
@@ -31,6 +32,7 @@ pub use lease::Lease;
 pub use open_sockets::OpenSockets;
 use prost::Message;
 pub use run::Run;
+use server_channel::ServerChannel;
 pub use snapshots::{Restore, Restored};
 pub(crate) use socket::Line;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -129,7 +131,10 @@ impl Client {
         path: &'static str,
         request: impl Message + Clone + 'static,
     ) -> Result<A> {
-        let send = |server| unary_at(server, PathAndQuery::from_static(path), request.clone());
+        let send = |server: Arc<ServerChannel>| {
+            let request = server.request(request.clone());
+            async move { unary_at(&server, PathAndQuery::from_static(path), request).await }
+        };
         self.connection.retry(self.connection.deadline(), send).await
     }
 }
