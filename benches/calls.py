@@ -26,11 +26,10 @@ Call = Callable[[], object]
 
 
 def seconds_of(call: Call) -> float:
-    started = time.perf_counter()
-    for count in itertools.count(1):
+    started, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < SECONDS:
         call()
-        if (elapsed := time.perf_counter() - started) > SECONDS:
-            break
+        count += 1
     return elapsed / count
 
 

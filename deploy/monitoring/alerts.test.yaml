@@ -296,3 +296,34 @@ tests:
         values: 1+0x9
     alert_rule_test:
       - {alertname: SeedbankEtcdNearQuota, eval_time: 9m, exp_alerts: []}
+
+  - name: backups stop, on the one server that has a schedule
+    interval: 30s
+    input_series:
+      - series: seedbank_last_backup_timestamp_seconds{job="seedbank", instance="a"}
+        values: 0+30x20 600+0x100
+      - series: seedbank_backup_interval_seconds{job="seedbank", instance="a"}
+        values: 300+0x121
+      - series: seedbank_last_backup_timestamp_seconds{job="seedbank", instance="b"}
+        values: 0+0x121
+      - series: seedbank_backup_interval_seconds{job="seedbank", instance="b"}
+        values: 0+0x121
+    alert_rule_test:
+      - {alertname: SeedbankBackupOld, eval_time: 30m, exp_alerts: []}
+      - alertname: SeedbankBackupOld
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: seedbank, severity: warning}
+            exp_annotations:
+              summary: The last scheduled backup is 30m 0s old.
+              runbook: docs/operating.md#alerts
+
+  - name: a server without a schedule has no old backup
+    interval: 1m
+    input_series:
+      - series: seedbank_last_backup_timestamp_seconds{job="seedbank", instance="a"}
+        values: 0+0x30
+      - series: seedbank_backup_interval_seconds{job="seedbank", instance="a"}
+        values: 0+0x30
+    alert_rule_test:
+      - {alertname: SeedbankBackupOld, eval_time: 30m, exp_alerts: []}

@@ -117,6 +117,17 @@ groups:
           summary: "{{ $labels.instance }} has a full disk, and refuses to store more."
           runbook: docs/operating.md#alerts
 
+      # In a cluster, one server's backup serves for all. The time is 0 until there is one.
+      - alert: SeedbankBackupOld
+        expr: |
+          time() - max by (job) (seedbank_last_backup_timestamp_seconds{job="seedbank"})
+          > 2 * max by (job) (seedbank_backup_interval_seconds{job="seedbank"} > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last scheduled backup is {{ $value | humanizeDuration }} old."
+          runbook: docs/operating.md#alerts
+
       # 2 GiB is etcd's default quota.
       - alert: SeedbankEtcdNearQuota
         expr: |
