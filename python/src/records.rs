@@ -99,6 +99,10 @@ impl StepRecord {
         self.0.start = Some(pb::Start { members, every, settings, logs_from });
     }
 
+    fn set_verdict(&mut self, outcome: String, text: String) {
+        self.0.verdict = Some(pb::Verdict { outcome, text });
+    }
+
     fn set_last(&mut self) {
         self.0.is_last = true;
     }

@@ -39,15 +39,20 @@ struct Feed<'a> {
 
 pub async fn execute(args: Args, remote: &Remote, format: Format) -> Result<Report> {
     let (chosen, client) = (remote.chosen_run()?, remote.client().await?);
-    let mut feed = Feed { client, chosen, seen: HashMap::new() };
     if !args.follow {
-        return Ok(Report::new(json!({ "events": feed.news(args.rows).await? })));
+        return Ok(Report::new(json!({ "events": latest(client, chosen, args.rows).await? })));
     }
+    let feed = Feed { client, chosen, seen: HashMap::new() };
     tokio::select! {
         _ = signals::catch_stop()? => {}
         outcome = follow(feed, args.rows, format) => outcome?,
     }
     Ok(Report::default())
+}
+
+/// Oldest first.
+pub async fn latest(client: Client, chosen: Option<&str>, most: usize) -> Result<Vec<Value>> {
+    Feed { client, chosen, seen: HashMap::new() }.news(most).await
 }
 
 async fn follow(mut feed: Feed<'_>, mut most: usize, format: Format) -> Result<()> {
@@ -76,15 +81,17 @@ impl Feed<'_> {
         logs.retain(|log| seen.get(&log.run) != Some(&log.last_number));
 
         // The latest events are in the logs that have grown last.
-        let read = async |log: &pb::EventLog| {
+        let (client, seen) = (&self.client, &seen);
+        let read = |log: pb::EventLog| async move {
             // A log that has shrunk is that of another store.
             let after = seen.get(&log.run).copied().filter(|&it| it < log.last_number).unwrap_or(0);
             let request = pb::ListEventsRequest { after, ..Default::default() };
-            let events = self.client.run(&log.run)?.call(request).await?.events;
+            let events = client.run(&log.run)?.call(request).await?.events;
             let listed = events.into_iter().filter(|it| it.number <= log.last_number);
             Result::<_>::Ok(listed.map(|it| (log.run.clone(), it)).collect_vec())
         };
-        let latest = stream::iter(logs.iter().rev().take(most)).map(read).buffered(RUNS_AT_ONCE);
+        let latest =
+            stream::iter(logs.into_iter().rev().take(most)).map(read).buffered(RUNS_AT_ONCE);
         let mut events = latest.try_concat().await?;
         events.sort_by_key(|(_, it)| system_time(it.time).ok());
         let earlier = events.len().saturating_sub(most);
@@ -92,7 +99,7 @@ impl Feed<'_> {
     }
 }
 
-fn fields((run, event): (String, pb::Event)) -> Value {
+pub fn fields((run, event): (String, pb::Event)) -> Value {
     let pb::Actor { name, address } = event.actor.unwrap_or_default();
     json!({
         "time": output::timestamp(event.time),

@@ -16,6 +16,7 @@ mod node;
 mod number;
 mod open_files;
 mod output;
+mod rates;
 mod remote;
 mod reserve;
 mod run;
@@ -30,6 +31,7 @@ mod stdio;
 mod steps;
 mod target;
 mod top;
+mod ui;
 mod verify;
 
 use std::ffi::OsString;
@@ -115,6 +117,8 @@ enum Command {
     Health(health::Args),
     /// Watch runs and generators, with their offsets and rates
     Top(top::Args),
+    /// Show a server, or jobs' folders, in a browser
+    Ui(ui::Args),
     /// Measure how fast the server hands out reservations
     Bench(bench::Args),
     /// Check a data directory while no server is using it
@@ -168,6 +172,8 @@ fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
     let threads = match &command {
         Command::Serve(args) => Some(args.threads.map_or(half_the_cores, usize::from)),
         Command::Bench(_) if half_the_cores > 1 => Some(half_the_cores),
+        // Reading a folder keeps a thread busy.
+        Command::Ui(_) => Some(ui::THREADS),
         _ => None,
     };
     let mut builder = match threads {
@@ -212,6 +218,7 @@ async fn dispatch(command: Command, remote: &mut Remote, format: Format) -> Resu
         Command::Replay(args) => Ok(diff::or_failure(dry_run::replay(args, remote).await)),
         Command::Health(args) => health::execute(args, remote).await,
         Command::Top(args) => top::execute(args, remote, format).await,
+        Command::Ui(args) => ui::execute(args, remote).await,
         Command::Bench(args) => bench::execute(args, remote).await,
         Command::Verify(args) => verify::execute(args),
         Command::Completions { shell } => {

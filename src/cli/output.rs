@@ -76,6 +76,11 @@ impl Report {
         Self { on_stderr: true, ..self }
     }
 
+    /// All that JSON would show.
+    pub fn into_fields(self) -> Value {
+        joined(self.fields.unwrap_or_default(), self.json_only.into())
+    }
+
     pub fn is_success(&self) -> bool {
         self.exit_code == 0
     }
@@ -185,12 +190,10 @@ pub fn line(fields: &Value) -> String {
 }
 
 fn list(items: &[Value]) -> String {
-    let Some(first) = items[0].as_object() else {
+    if !items[0].is_object() {
         return items.iter().map(|item| cell(item) + "\n").collect();
-    };
-    let is_filled = |&name: &&String| items.iter().any(|item| !cell(&item[name]).is_empty());
-    let columns: Vec<_> = first.keys().filter(is_filled).collect();
-    let mut table = Table::new();
+    }
+    let (columns, mut table) = (columns(items), Table::new());
     table.set_header(columns.iter().map(|name| name.replace('_', " ").to_uppercase()));
     for item in items {
         table.add_row(columns.iter().map(|&name| cell_or_dash(&item[name])));
@@ -198,12 +201,23 @@ fn list(items: &[Value]) -> String {
     draw(table)
 }
 
+/// The fields that any of the rows has filled in.
+pub fn columns(rows: &[Value]) -> Vec<&String> {
+    let is_filled = |&name: &&String| rows.iter().any(|row| !cell(&row[name]).is_empty());
+    rows.first()
+        .and_then(Value::as_object)
+        .into_iter()
+        .flat_map(Map::keys)
+        .filter(is_filled)
+        .collect()
+}
+
 /// A dash keeps the columns countable for awk.
 fn cell_or_dash(value: &Value) -> String {
     Some(cell(value)).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
 }
 
-fn cell(value: &Value) -> String {
+pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => visible(text),
@@ -212,7 +226,7 @@ fn cell(value: &Value) -> String {
 }
 
 /// Escapes what would break a line or turn it around, or cannot be seen.
-fn visible(text: &str) -> String {
+pub fn visible(text: &str) -> String {
     use GeneralCategory::{Control, Format, LineSeparator, ParagraphSeparator};
     let shown = |it: char| match it.general_category() {
         Control | Format | LineSeparator | ParagraphSeparator => it.escape_default().to_string(),

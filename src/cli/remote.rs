@@ -84,6 +84,11 @@ impl Remote {
         self.builder().allow_plaintext().connect(endpoint).await?.check_health().await
     }
 
+    /// For a program that outlasts its server's absence, and soon says that it is away.
+    pub fn lazy_client(&self, patience: Duration) -> Result<Client> {
+        self.builder().timeout(patience.min(self.options.timeout)).connect_lazily(self.endpoint())
+    }
+
     pub fn endpoint(&self) -> &str {
         &self.options.endpoint
     }

@@ -142,7 +142,7 @@ fn confirm_deleting(info: &RunInfo, purge: bool) -> Result<()> {
     Ok(())
 }
 
-fn fields(info: &RunInfo) -> Value {
+pub fn fields(info: &RunInfo) -> Value {
     json!({
         "run": info.name,
         "incarnation": info.incarnation.to_string(),
@@ -156,7 +156,7 @@ fn fields(info: &RunInfo) -> Value {
     })
 }
 
-fn deleted(run: &pb::DeletedRun) -> Value {
+pub fn deleted(run: &pb::DeletedRun) -> Value {
     json!({
         "run": run.name,
         "incarnation": run.incarnation.to_string(),

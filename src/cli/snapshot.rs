@@ -193,7 +193,7 @@ fn diff(a: &Snapshot, b: &Snapshot) -> Report {
     Report::new(json!({ "differences": rows })).with_exit_code(exit_code)
 }
 
-fn stored(info: &SnapshotInfo) -> Value {
+pub fn stored(info: &SnapshotInfo) -> Value {
     json!({
         "label": info.label,
         "created_at": output::time(info.created_at),

@@ -8,8 +8,9 @@ use super::output::{Report, joined, tables};
 use super::remote::Remote;
 use crate::base::error::Result;
 use crate::base::text::listed;
-use crate::evidence::{Side, StepLoss, patiently, slots, timeline};
+use crate::evidence::{Side, Slots, Timeline, patiently, slots, timeline};
 
+pub const FOLDED: &str = "This step was folded to save room, so its samples are no longer known.";
 const WORST: usize = 5;
 /// On each side of a step. Their median is what is usual there.
 const NEIGHBOURS: usize = 10;
@@ -43,32 +44,33 @@ pub async fn execute(Args { job, step, history }: Args, remote: &Remote) -> Resu
 
 async fn one_step(side: &Side, step: u64) -> Result<Report> {
     let found = slots(side, step).await?;
+    let shown = json!({
+        "step": step,
+        "logged_as": found.logged_as,
+        "loss": found.loss.map(short),
+        "slots": slot_rows(&found),
+    });
+    let folded = if found.is_folded { format!("\n{FOLDED}\n") } else { String::new() };
+    Ok(Report::new(json!(found)).shown_as(tables(&shown) + &folded))
+}
+
+pub fn slot_rows(found: &Slots) -> Vec<Value> {
     let rows = found.slots.iter().map(|it| {
         let mut samples =
             it.samples.iter().map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned));
         json!({ "slot": it.slot, "loss": it.loss.map(short), "samples": samples.join(" ") })
     });
-    let shown = json!({
-        "step": step,
-        "logged_as": found.logged_as,
-        "loss": found.loss.map(short),
-        "slots": rows.collect_vec(),
-    });
-    let folded = "\nThis step was folded to save room, so its samples are no longer known.\n";
-    Ok(Report::new(json!(found))
-        .shown_as(tables(&shown) + if found.is_folded { folded } else { "" }))
+    rows.collect()
 }
 
 async fn all_steps(side: &Side) -> Result<Report> {
     let found = timeline(side).await?;
-    let losses =
-        found.steps.iter().filter_map(|&StepLoss { step, loss }| Some((step, loss?))).collect_vec();
-    let logged_as = |step: u64| found.logs_from.map(|it| step.saturating_add(it.into()));
+    let (losses, resumes) = (found.losses(), found.resumes.iter());
     let worst = worst(&losses);
-    let worst_rows = worst.iter().map(|&(step, loss, usual)| {
-        json!({ "worst_step": step, "logged_as": logged_as(step), "loss": short(loss), "usual": short(usual) })
+    let resumes = resumes.map(|it| {
+        let verdict = it.verdict.as_ref().map(|it| format!(" ({it})"));
+        format!("{} on {}{}", it.step, ranks(it.ranks), verdict.unwrap_or_default())
     });
-    let resumes = found.resumes.iter().map(|it| format!("{} on {}", it.step, ranks(it.ranks)));
     let summary = json!({
         "steps": found.steps.len(),
         "finished": found.is_finished,
@@ -83,7 +85,7 @@ async fn all_steps(side: &Side) -> Result<Report> {
     let parts = [
         plot(&losses),
         Some(tables(&summary)),
-        list(worst_rows.collect()),
+        list(worst_rows(&found, &worst)),
         list(earlier.collect()),
     ];
     let fields =
@@ -91,9 +93,17 @@ async fn all_steps(side: &Side) -> Result<Report> {
     Ok(Report::new(fields).shown_as(parts.into_iter().flatten().join("\n")))
 }
 
+pub fn worst_rows(found: &Timeline, worst: &[(u64, f64, f64)]) -> Vec<Value> {
+    let logged_as = |step: u64| found.logs_from.map(|it| step.saturating_add(it.into()));
+    let rows = worst.iter().map(|&(step, loss, usual)| {
+        json!({ "worst_step": step, "logged_as": logged_as(step), "loss": short(loss), "usual": short(usual) })
+    });
+    rows.collect()
+}
+
 /// The steps that stand highest above their neighbours, each with its loss and the usual one. Once
 /// a loss has diverged, only the first such step is of interest.
-fn worst(losses: &[(u64, f64)]) -> Vec<(u64, f64, f64)> {
+pub fn worst(losses: &[(u64, f64)]) -> Vec<(u64, f64, f64)> {
     let diverged = losses.iter().position(|(_, loss)| !loss.is_finite());
     let rated = losses
         .iter()
@@ -146,7 +156,7 @@ fn plot(losses: &[(u64, f64)]) -> Option<String> {
 }
 
 /// Four digits, or more before the point.
-fn short(loss: f64) -> String {
+pub fn short(loss: f64) -> String {
     match loss.abs() {
         0.0 => "0".to_owned(),
         size @ 1e-3..1e6 => format!("{loss:.*}", (3 - size.log10().floor() as i32).max(0) as usize),
@@ -159,7 +169,7 @@ fn ranks(count: u32) -> String {
 }
 
 /// A long list keeps its end.
-fn latest(items: impl ExactSizeIterator<Item = String>) -> String {
+pub fn latest(items: impl ExactSizeIterator<Item = String>) -> String {
     const MOST: usize = 8;
     let earlier = items.len().saturating_sub(MOST);
     let rest = (earlier > 0).then(|| format!("{earlier} earlier ones"));

@@ -9,11 +9,12 @@ use serde_json::{Value, json};
 use tokio::time::{MissedTickBehavior, interval_at};
 
 use super::output::{self, Format, Report};
+use super::rates::Reading;
 use super::remote::Remote;
 use super::{activity, number, signals};
 use crate::base::error::{ErrorKind, Result};
 use crate::client::Client;
-use crate::model::{GeneratorId, GeneratorInfo, RunInfo};
+use crate::model::{GeneratorInfo, RunInfo};
 use crate::wire::pb;
 
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
@@ -34,15 +35,14 @@ pub struct Args {
 }
 
 /// One run at one moment.
-struct Reading {
+struct Frame {
     run: RunInfo,
     activity: pb::GetRunActivityResponse,
-    generators: HashMap<GeneratorId, GeneratorInfo>,
-    at: Instant,
+    reading: Reading,
 }
 
 /// By incarnation, since a rate across a restore would mean nothing.
-type Readings = HashMap<u64, Reading>;
+type Frames = HashMap<u64, Frame>;
 
 pub async fn execute(args: Args, remote: &Remote, format: Format) -> Result<Report> {
     tokio::select! {
@@ -82,7 +82,7 @@ async fn watch(args: &Args, remote: &Remote, format: Format) -> Result<()> {
     Ok(())
 }
 
-async fn read(client: &Client, chosen: Option<&str>) -> Result<Readings> {
+async fn read(client: &Client, chosen: Option<&str>) -> Result<Frames> {
     let mut runs = client.list_runs().await?;
     runs.retain(|run| chosen.is_none_or(|name| name == run.name));
     let readings = stream::iter(runs).map(|run| read_run(client, run));
@@ -90,7 +90,7 @@ async fn read(client: &Client, chosen: Option<&str>) -> Result<Readings> {
 }
 
 /// None if the run has been restored or deleted since it was listed.
-async fn read_run(client: &Client, run: RunInfo) -> Result<Option<(u64, Reading)>> {
+async fn read_run(client: &Client, run: RunInfo) -> Result<Option<(u64, Frame)>> {
     let handle = client.run_at_incarnation(&run.name, run.incarnation)?;
     let read = async {
         // First, since listing the generators recalls their leases.
@@ -103,15 +103,15 @@ async fn read_run(client: &Client, run: RunInfo) -> Result<Option<(u64, Reading)
         Err(cause) if cause.kind() == ErrorKind::StaleIncarnation => return Ok(None),
         outcome => outcome?,
     };
-    let generators = listed.into_iter().map(|it| (it.id.clone(), it)).collect();
-    Ok(Some((run.incarnation, Reading { run, activity, generators, at: Instant::now() })))
+    Ok(Some((run.incarnation, Frame { run, activity, reading: Reading::now(listed) })))
 }
 
-fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
+fn compare(earlier: &Frames, later: &Frames, rows: usize) -> Value {
     let (mut runs, mut generators) = (Vec::new(), Vec::new());
     for (incarnation, now) in later {
-        let rated = now.generators.values().map(|it| {
-            (earlier.get(incarnation).and_then(|then| rate(then, now, it)), &now.run.name, it)
+        let rated = now.reading.generators.values().map(|it| {
+            let then = earlier.get(incarnation).map(|it| &it.reading);
+            (then.and_then(|then| now.reading.rate_since(then, &it.id)), &now.run.name, it)
         });
         let first = generators.len();
         generators.extend(rated);
@@ -122,7 +122,7 @@ fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
     }
     runs.sort_by(|a, b| (b.0, &a.1.run.name).cmp(&(a.0, &b.1.run.name)));
     generators.sort_by(|a, b| (b.0, a.1, &a.2.id.kind).cmp(&(a.0, b.1, &b.2.id.kind)));
-    let run = |(rate, Reading { run, activity, .. }): &(u64, &Reading)| {
+    let run = |(rate, Frame { run, activity, .. }): &(u64, &Frame)| {
         json!({
             "run": run.name,
             "generator_count": run.generator_count.to_string(),
@@ -132,7 +132,7 @@ fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
             "offsets_per_second": rate.to_string(),
         })
     };
-    let waits = runs.iter().flat_map(|(_, Reading { run, activity, .. })| {
+    let waits = runs.iter().flat_map(|(_, Frame { run, activity, .. })| {
         activity
             .waits
             .iter()
@@ -154,13 +154,4 @@ fn compare(earlier: &Readings, later: &Readings, rows: usize) -> Value {
         "generators": generators.iter().take(rows).map(generator).collect::<Value>(),
         "waits": waits.take(rows).collect::<Value>(),
     })
-}
-
-/// None for a generator that is new, reseeded or on another state.
-fn rate(then: &Reading, now: &Reading, current: &GeneratorInfo) -> Option<u64> {
-    let is_same_state =
-        |old: &&GeneratorInfo| (old.seed, old.state_index) == (current.seed, current.state_index);
-    let old = then.generators.get(&current.id).filter(is_same_state)?;
-    let moved = current.offset.checked_sub(old.offset)?;
-    Some((moved as f64 / (now.at - then.at).as_secs_f64()).round() as u64)
 }

@@ -16,4 +16,4 @@ pub use finding::{Finding, other_settings};
 pub use folder::{Elsewhere, HOSTED, Place, locate};
 pub use repeated::{Repeated, compare_repeated};
 pub use side::{Side, patiently};
-pub use timeline::{StepLoss, slots, timeline};
+pub use timeline::{Slots, Timeline, slots, timeline};

@@ -33,6 +33,11 @@ impl<'a> Digests<'a> {
         Self { run, page, next_token, pieces, incomplete: false, attempt: None }
     }
 
+    /// Leaves out the training steps.
+    pub fn of_plain_records(run: &'a Side) -> Self {
+        Self { pieces: Pieces { next: None, ..Pieces::whole(run) }, ..Self::of(run) }
+    }
+
     /// The number of the next step, if there is one.
     pub async fn peek(&mut self) -> Result<Option<Option<i128>>> {
         while let Some(page_token) = self.next_token.take_if(|_| self.page.is_empty()) {

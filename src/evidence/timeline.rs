@@ -37,6 +37,9 @@ pub struct StepLoss {
 pub struct Resume {
     pub step: u64,
     pub ranks: u32,
+    /// As in `verified`, unless the job has not said.
+    pub verdict: Option<String>,
+    pub verdict_text: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -69,18 +72,13 @@ pub struct Slots {
 pub async fn timeline(side: &Side) -> Result<Timeline> {
     let (history, mut losses, mut checkpoints) =
         (side.history().await?, BTreeMap::new(), Vec::new());
-    let (mut digests, mut records) = (Digests::of(side), Records::of(side));
+    let (mut digests, mut records) = (Digests::of_plain_records(side), Records::of(side));
     while let Some(step) = digests.peek().await? {
-        let has_plain_losses =
+        let has_losses =
             digests.take(step).await?.streams.iter().any(|it| it.source == source::LOSS);
-        if let Some(Ok(number)) = step.map(u64::try_from)
-            && has_plain_losses
-            && digests.attempt.is_none()
-        {
-            losses.insert(
-                number,
-                mean(&slots_in(records.of_step(step).await?.iter().filter_map(typed))),
-            );
+        if let Some(Ok(number)) = step.map(u64::try_from).filter(|_| has_losses) {
+            let slots = slots_in(records.of_step(step).await?.iter().filter_map(typed));
+            losses.insert(number, mean(&slots));
         }
     }
     let mut pieces = Pieces::brief(side);
@@ -96,10 +94,15 @@ pub async fn timeline(side: &Side) -> Result<Timeline> {
         let slots = slots_in(records.into_iter().flat_map(|it| it.slots));
         losses.extend((!slots.is_empty()).then(|| (step, mean(&slots))));
     }
-    let resumes =
-        history.attempts.iter().filter(|it| it.first_step > 0).filter_map(|it| {
-            Some(Resume { step: it.first_step, ranks: it.start.as_ref()?.members })
-        });
+    let resumes = history.attempts.iter().filter(|it| it.first_step > 0).filter_map(|it| {
+        let (verdict, verdict_text) = it.verdict.clone().map(|it| (it.outcome, it.text)).unzip();
+        Some(Resume {
+            step: it.first_step,
+            ranks: it.start.as_ref()?.members,
+            verdict,
+            verdict_text,
+        })
+    });
     let other =
         |it: &pb::History| OtherHistory { history: format!("{:016x}", it.id), steps: it.steps };
     Ok(Timeline {
@@ -111,6 +114,12 @@ pub async fn timeline(side: &Side) -> Result<Timeline> {
         resumes: resumes.collect(),
         other_histories: history.others.iter().map(other).collect(),
     })
+}
+
+impl Timeline {
+    pub fn losses(&self) -> Vec<(u64, f64)> {
+        self.steps.iter().filter_map(|&StepLoss { step, loss }| Some((step, loss?))).collect()
+    }
 }
 
 pub async fn slots(side: &Side, step: u64) -> Result<Slots> {

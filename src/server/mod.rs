@@ -31,6 +31,7 @@ mod validity;
 
 use std::sync::Arc;
 
+pub use access::user_behind;
 use calls::Calls;
 use credentials::Credentials;
 use futures_util::{Stream, StreamExt};
@@ -39,7 +40,8 @@ use health::Health;
 use hosts::{Hosts, Single};
 use layers::Stack;
 use link::Capacity;
-use listener::{Grpc, Port, resolve};
+use listener::Grpc;
+pub use listener::{Listener, Port, resolve};
 use metrics::Metrics;
 use sd_notify::NotifyState;
 pub use services::audit;

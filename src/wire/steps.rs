@@ -55,6 +55,12 @@ pub fn check(part: &pb::StepRecord) -> Result<()> {
         InvalidArgument,
         "the limit is {SETTINGS_BYTES} bytes of settings"
     );
+    let verdict = part.verdict.as_ref().map_or(0, Message::encoded_len);
+    ensure!(
+        verdict <= SETTINGS_BYTES,
+        InvalidArgument,
+        "the limit is {SETTINGS_BYTES} bytes of a verdict"
+    );
     for slot in &part.slots {
         check_text("stream's name", &slot.stream, NAME_BYTES)?;
         required(slot.what.as_ref(), "slot's data, draws or loss")?;

@@ -36,4 +36,5 @@ mod snapshot_files;
 mod snapshots;
 mod state_files;
 mod tls;
+mod ui;
 mod vanished_members;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from seedbank._base.exactness import Exactness, asked_branch
 from seedbank._base.log import tell
@@ -33,6 +34,13 @@ class Check:
     """These changes of a setting can have caused the difference."""
 
 
+class Verdict(NamedTuple):
+    """How a resume that goes on was judged. `step.proto` lists the outcomes."""
+
+    outcome: str
+    text: str
+
+
 def matched(what: str) -> Check:
     """`what` follows "it has", as in "the model as saved"."""
     return Check(Outcome.MATCHED, what)
@@ -59,13 +67,15 @@ def judge(
     is_rank_zero: bool,
     step: int = 0,
     changes: Sequence[str] = (),
-) -> None:
+) -> Verdict:
     """Turns the checks of the resume at `step` into a refusal, a warning or a log line."""
     difference = next((it for it in checks if it.outcome is Outcome.DIFFERED), None)
     if not difference:
+        verdict = _summary(checks, step, changes)
         if is_rank_zero:
-            tell(_summary(checks, step, changes))
-    elif difference.explanations:
+            tell(verdict.text)
+        return verdict
+    if difference.explanations:
         if is_rank_zero:
             warn(
                 f"{difference.text}. That may be because {listed(difference.explanations, '; ')}. "
@@ -82,6 +92,7 @@ def judge(
         )
     else:
         exactness.accept(difference.text, is_rank_zero=is_rank_zero)
+    return Verdict("differs", difference.text)
 
 
 def listed(names: Sequence[str], separator: str = ", ") -> str:
@@ -92,7 +103,7 @@ def listed(names: Sequence[str], separator: str = ", ") -> str:
     )
 
 
-def _summary(checks: Sequence[Check], step: int, changes: Sequence[str]) -> str:
+def _summary(checks: Sequence[Check], step: int, changes: Sequence[str]) -> Verdict:
     found = [it.text for it in checks if it.outcome is Outcome.MATCHED]
     left = [it.text for it in checks if it.outcome is Outcome.NOT_CHECKED]
     resume, has = (
@@ -100,10 +111,10 @@ def _summary(checks: Sequence[Check], step: int, changes: Sequence[str]) -> str:
         ", and ".join(filter(None, [", ".join(found[:-1]), *found[-1:]])),
     )
     if found and not (left or changes):
-        return f"{resume} is verified: it has {has}"
+        return Verdict("verified", f"{resume} is verified: it has {has}")
     sentences = [f"{resume} has {has}" if found else f"{resume} cannot be checked"]
     if changes:
         sentences.append(f"The steps to come may differ, since {listed(changes, '; ')}")
     if left:
         sentences.append(f"Not checked: {'; '.join(left)}")
-    return ". ".join(sentences)
+    return Verdict("not verified", ". ".join(sentences))

@@ -28,7 +28,8 @@ impl RunTransaction<'_, '_> {
             let has_ended =
                 it.start.as_ref().is_some_and(|start| it.ended.len() >= start.members as usize);
             let ended_at_step = has_ended.then_some(it.ended_at_step);
-            pb::Attempt { id, first_step: it.first_step, start: it.start, ended_at_step }
+            let Attempt { first_step, start, verdict, .. } = it;
+            pb::Attempt { id, first_step, start, ended_at_step, verdict }
         });
         let attempts = attempts.collect();
         Ok(pb::GetHistoryResponse { incarnation: 0, history: asked.pop(), attempts, others })
@@ -146,7 +147,7 @@ impl RunTransaction<'_, '_> {
         Ok(())
     }
 
-    /// Notes that an attempt has begun, or that one of its members has ended.
+    /// Notes that an attempt has begun or been judged, or that one of its members has ended.
     pub(super) fn note_attempt(&mut self, row: &RowKey, part: &pb::StepRecord) -> Result<()> {
         let mut attempt = self.txn.get::<Attempt>(&row.number(part.attempt))?.unwrap_or_default();
         if let Some(start) = &part.start {
@@ -161,6 +162,7 @@ impl RunTransaction<'_, '_> {
                 self.txn.delete::<Attempt>(&row.number(*id));
             }
         }
+        attempt.verdict = part.verdict.clone().or(attempt.verdict);
         if let (true, Err(place)) = (part.is_last, attempt.ended.binary_search(&part.member)) {
             attempt.ended.insert(place, part.member);
             attempt.ended_at_step = attempt.ended_at_step.max(part.step);

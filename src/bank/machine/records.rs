@@ -431,6 +431,8 @@ pub struct Attempt {
     pub ended: Vec<u32>,
     #[prost(uint64, tag = "5")]
     pub ended_at_step: u64,
+    #[prost(message, optional, tag = "6")]
+    pub verdict: Option<pb::Verdict>,
 }
 
 /// The deleted run's last incarnation, or the id of the backup that is being uploaded.

@@ -32,7 +32,7 @@ impl RunTransaction<'_, '_> {
         let (row, mut history) = (self.row.history(id), self.history(id)?);
         for mut part in parts {
             steps::check(&part)?;
-            if part.start.is_some() || part.is_last {
+            if part.start.is_some() || part.verdict.is_some() || part.is_last {
                 self.note_attempt(&row, &part)?;
             }
             let names = self.take_names(&row, &mut part)?;

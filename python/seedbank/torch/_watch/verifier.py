@@ -12,7 +12,16 @@ from typing import TypeVar
 from seedbank._base import world
 from seedbank._base.exactness import Exactness, asked_branch
 from seedbank._base.log import tell
-from seedbank._base.verdict import Check, Outcome, differed, judge, listed, matched, not_checked
+from seedbank._base.verdict import (
+    Check,
+    Outcome,
+    Verdict,
+    differed,
+    judge,
+    listed,
+    matched,
+    not_checked,
+)
 from seedbank._client.history import Repeated
 from seedbank.torch._records.state import State
 from seedbank.torch._watch import explanations
@@ -55,6 +64,8 @@ class Verifier:
         self.branch = asked or branch
         self.departures = 0
         """It counts the accepted differences, after each of which a new history must begin."""
+        self.verdict = Verdict("branch", f"the branch {asked}") if self.is_branch else None
+        """It is None until the resume has been judged."""
         self._step = 0
         self._settings: Settings = {}
         self._checks: list[Check] = []
@@ -141,7 +152,7 @@ class Verifier:
         elif not unchecked:
             checks.append(not_checked("the steps", "there is no record of a later step"))
         changes = explanations.changes(self._saved.settings if self._saved else {}, self._settings)
-        judge(
+        self.verdict = judge(
             checks,
             self._exactness,
             is_rank_zero=self._member == 0,
@@ -155,7 +166,7 @@ class Verifier:
         return Fingerprints(step, state, self._settings, hyperparameters, *known)
 
     def _depart(self, check: Check) -> None:
-        judge([check], self._exactness, is_rank_zero=self._member == 0)
+        self.verdict = judge([check], self._exactness, is_rank_zero=self._member == 0)
         self.departures, self._owes_verdict = self.departures + 1, False
 
     def _loaded(self, states: Sequence[State]) -> Check:

@@ -7,13 +7,14 @@ import secrets
 from seedbank import _native
 from seedbank._base import world
 from seedbank._base.log import tell
-from seedbank._base.verdict import not_checked
+from seedbank._base.verdict import Check, Verdict, not_checked
 from seedbank._client.history import History
 from seedbank.torch._watch.settings import Settings
 from seedbank.torch._watch.verifier import Verifier
 
 _MOST_UNANSWERED = 4096
 """A rank holds this many steps for a server that does not answer, and drops the oldest."""
+_VERDICT_CHARACTERS = 4000
 
 
 # 1. A step's earlier record is evidence. Nothing is sent for that step until the two are compared,
@@ -48,6 +49,7 @@ class HistoryWriter:
         """The earlier records of these steps stay, since they are equal or were not compared."""
         self._states: list[bytes] = []
         self._departures = 0
+        self._recorded_verdict: Verdict | None = None
         self._is_holding = True
         self._is_announced = self._has_insisted = False
 
@@ -115,12 +117,12 @@ class HistoryWriter:
             self._due.append((step, is_whole))
             self._catch_up(insists=False)
         if not self._due and step + 1 >= (self._recorded_until or 0):
-            self._verifier.conclude()
+            self._conclude()
 
     def stop_at(self, step: int) -> None:
         """Keeps a job that ends short of its history's end from leaving that as its own."""
         self._catch_up(insists=True)
-        self._verifier.conclude()
+        self._conclude()
         if (self._recorded_until or 0) > step:
             self._branch(step)
 
@@ -128,7 +130,7 @@ class HistoryWriter:
         """Notes that the job has come to its end. Each rank may call this in its own time."""
         if self._start:
             self._give_up()
-            self._verifier.conclude()
+            self._conclude()
         self._stop_holding()
         last = self.part(step)
         last.set_last()
@@ -173,7 +175,7 @@ class HistoryWriter:
         has_new, self._due = len(lost) < len(self._due), []
         if lost:
             self._covered.update(lost)
-            self._verifier.conclude(
+            self._conclude(
                 not_checked(
                     f"the steps from {lost[0]} on",
                     "the server did not answer, and any records of them are kept for the next start",
@@ -225,7 +227,7 @@ class HistoryWriter:
         self._open(self._verifier.agreed(lambda: secrets.randbits(64)), step)
         self._departures, self._recorded_until, self._due = self._verifier.departures, 0, []
         self._covered = {it for it in self._covered if it < step}
-        self._is_announced = False
+        self._is_announced, self._recorded_verdict = False, None
         self._stop_holding()
 
     def _open(self, id: int, step: int) -> None:
@@ -246,9 +248,22 @@ class HistoryWriter:
             start.set_start(self._members, self._every, self._start[1], self._logs_from)
             self._history.record(bytes(start))
         self._is_announced = True
+        self._record_verdict()
         states, self._states = self._states, []
         for state in states:
             self._history.record(state)
+
+    def _conclude(self, unchecked: Check | None = None) -> None:
+        self._verifier.conclude(unchecked)
+        self._record_verdict()
+
+    def _record_verdict(self) -> None:
+        verdict = self._verifier.verdict if self._is_announced and self._start else None
+        if verdict and verdict != self._recorded_verdict and self._member == 0:
+            self._recorded_verdict, part = verdict, self.part(0)
+            text = verdict.text[:_VERDICT_CHARACTERS].encode(errors="replace").decode()
+            part.set_verdict(verdict.outcome, text)
+            self._history.record(bytes(part))
 
     def _release(self, before: float = float("inf")) -> None:
         for step in [it for it in self._held if it < before]:
