@@ -66,6 +66,7 @@ def checkpoints(
     run: seedbank.Run, count: int, peer: redis.Redis, numbers: Iterator[int]
 ) -> Iterator[tuple[str, Call, Call]]:
     saved = run.checkpoint("first")
+    assert saved is not None
     blob, of = ENGINE * (count + 2), f"with {count} registered"
     yield (
         f"`checkpoint` {of}",

@@ -69,7 +69,9 @@ impl Actor for Origin {
     fn describe(&self) -> pb::Actor {
         // A call that named another lease than ours has been refused.
         let client = self.route.lease.and(self.route.client).unwrap_or(self.link.peer);
-        pb::Actor { name: self.principal.name.clone(), address: client.to_string() }
+        let name =
+            self.link.user.map_or_else(|| self.principal.name.clone(), |it| format!("uid {it}"));
+        pb::Actor { name, address: client.to_string() }
     }
 }
 

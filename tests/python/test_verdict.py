@@ -166,12 +166,14 @@ def test_what_may_explain_what(job, name, cause, loss_error, explains):
     assert found == [f"{name} was a and is b"] * explains
 
 
-def test_a_changed_setting_keeps_the_verdict_from_saying_verified(tmp_path):
+def test_a_changed_setting_keeps_the_verdict_from_saying_verified(tmp_path, cli):
     constant = {"lr_scheduler_type": "constant"}
     killed(1, lambda: train(tmp_path, dies_at=5, **constant))
     _, log = agreed(1, with_log(lambda: train(tmp_path, True, max_steps=7, **constant)))
     assert_one(log, "as recorded before", "max_steps was 10 and is 7")
     assert "verified" not in log[0]
+    (resume,) = cli.json(f"steps {tmp_path}")["resumes"]
+    assert resume["verdict"] == "not verified" and resume["verdict_text"] in log[0]
 
 
 def terminate():
@@ -233,7 +235,7 @@ def test_a_slow_answer_costs_no_evidence(tmp_path, server, monkeypatch):
     assert "loss of step 3" in refusal(1, lambda: train(tmp_path, True, **FORGETFUL))
 
 
-def test_a_branchs_name_may_stay_set_and_another_begins_another_branch(tmp_path):
+def test_a_branchs_name_may_stay_set_and_another_begins_another_branch(tmp_path, cli):
     def work(name, **more):
         os.environ["SEEDBANK_BRANCH"] = name
         return train(tmp_path, True, **{"data_seed": 1} | more)
@@ -244,6 +246,8 @@ def test_a_branchs_name_may_stay_set_and_another_begins_another_branch(tmp_path)
     killed(1, lambda: work("one", dies_at=8))
     copy = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-copy"))
     assert_one(agreed(3, with_log(lambda: work("one")))[1], "resume at step 6 is verified")
+    verdicts = [it["verdict"] for it in cli.json(f"steps {tmp_path}")["resumes"]]
+    assert (verdicts[0], verdicts[-1]) == ("branch", "verified")
     tmp_path = copy
     assert_one(agreed(1, with_log(lambda: work("two", data_seed=2)))[1], "a new history begins")
 

@@ -38,7 +38,8 @@ pub async fn show(site: Arc<Site>, Choice { name, step }: Choice) -> Result<Page
 
     let to_step =
         |step: u64| url("/job", &[("name", &name), ("step", &step.to_string())]) + "#step";
-    let worst = steps::worst(&losses);
+    let mut worst = steps::worst(&losses);
+    worst.retain(|&(_, loss, usual)| loss > usual || !loss.is_finite());
     let checkpoints = timeline.checkpoints.iter().map(|&it| (it, Mark::Checkpoint));
     let resumes = timeline.resumes.iter().map(|it| (it.step, Mark::Resume));
     let plot = Plot {
@@ -65,9 +66,12 @@ pub async fn show(site: Arc<Site>, Choice { name, step }: Choice) -> Result<Page
         (html::facts(&facts))
         (plot.draw()?)
         @if let Some(step) = step { (one_step(step, found.as_ref(), &losses, &to_step)) }
-        (section("Steps that stand out", html::linked_table(&steps::worst_rows(timeline, &worst), "", &link)))
+        (section("Steps that stand out", html::linked_table(&steps::worst_rows(timeline, &worst), "No loss is above that of its neighbours.", &link)))
         (section("Resumes", html::table(&resumes.collect_vec(), "This history has not been resumed.")))
         (section("Look further", forms(&site, &name)))
+        @if !site.jobs.are_in_folders() {
+            a href=(url("/run", &[("name", &name)])) { "The run's generators, snapshots and events" }
+        }
     };
     Ok(Page { title: name, body })
 }

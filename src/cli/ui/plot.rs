@@ -90,7 +90,7 @@ impl Plot<'_> {
         };
         let mut mesh = chart.configure_mesh();
         mesh.disable_x_mesh().max_light_lines(0).y_labels(6).bold_line_style(GRID).axis_style(GRID);
-        mesh.x_label_formatter(&step_label).y_label_formatter(&|y| short(*y)).draw()?;
+        mesh.x_label_formatter(&step_label).y_label_formatter(&|y| tick(*y)).draw()?;
         for ((_, line), colour) in self.lines.iter().zip(LINES) {
             chart
                 .draw_series(LineSeries::new(thinned(line).map(placed), colour.stroke_width(2)))?;
@@ -145,6 +145,13 @@ fn heights(losses: impl Iterator<Item = f64>) -> (f64, f64) {
     let (low, high) = finite.minmax().into_option().unwrap_or((0.0, 1.0));
     let margin = ((high - low) / 20.0).max(high.abs() * 1e-3).max(1e-30);
     (if low >= 0.0 { (low - margin).max(0.0) } else { low - margin }, high + margin)
+}
+
+/// Without the zeros that would make 6.000 look like six thousand.
+fn tick(height: f64) -> String {
+    short(height)
+        .parse::<f64>()
+        .map_or_else(|_| short(height), |it| format!("{it:?}").trim_end_matches(".0").to_owned())
 }
 
 fn columns(line: &[Point]) -> impl Iterator<Item = &[Point]> {
