@@ -250,3 +250,10 @@ def test_steps_leads_from_a_spike_to_its_sample(cli, hosted, server, tmp_path, m
     assert (step["logged_as"], worst["slot"], worst["samples"]) == (8, 4, [*order[92:94]])
     assert seedbank.slots("spiky", 7)[4] == seedbank.Slot(4, worst["loss"], worst["samples"])
     hosted.assert_fails("steps spiky --step 10", "step 10 has no record")
+
+    timeline = hosted.json("steps spiky")
+    hosted.json("backup save all.backup")
+    server.kill()
+    server.start(emptied=True)
+    hosted.json("backup restore all.backup")
+    assert (hosted.json("steps spiky"), hosted.json("steps spiky --step 7")) == (timeline, step)

@@ -68,6 +68,16 @@ async fn a_version_1_data_directory_opens_with_its_journal_and_its_snapshots() {
     assert_is_the_fixture(&run.restore(Restore::from_label("stored")).await.unwrap().run).await;
 }
 
+#[tokio::test]
+async fn a_version_1_backup_restores_with_its_snapshots() {
+    let server = Server::start();
+    fs::copy(data_file("v1/all.backup"), server.path("all.backup")).unwrap();
+    server.json("backup restore all.backup --skip 0");
+    let run = server.run("fixture").await;
+    assert_is_the_fixture(&run).await;
+    assert_is_the_fixture(&run.restore(Restore::from_label("stored")).await.unwrap().run).await;
+}
+
 #[test]
 fn a_version_1_state_file_imports() {
     let server = Server::start();
