@@ -68,6 +68,7 @@ pub async fn execute(command: Command, remote: &Remote) -> Result<Report> {
 }
 
 async fn save(file: &Path, remote: &Remote) -> Result<Report> {
+    remote.refuse_run_flag("`backup restore --only RUN` picks one later")?;
     ensure!(
         !(stdio::is_dash(file) && io::stdout().is_terminal()),
         InvalidArgument,
@@ -75,6 +76,12 @@ async fn save(file: &Path, remote: &Remote) -> Result<Report> {
     );
     let (client, now) = (remote.client().await?, SystemTime::now());
     let runs = client.list_runs().await?;
+    ensure!(
+        !(runs.is_empty() && file.is_file()),
+        NotFound,
+        "the server shows no run, so {} was left as it is",
+        file.display()
+    );
     let mut writer = BackupWriter::new(stdio::private_output(file)?, now)?;
     for RunInfo { name, .. } in runs {
         for attempt in 1.. {
@@ -106,13 +113,9 @@ async fn download(run: &Run, writer: &mut BackupWriter) -> Result<()> {
 }
 
 async fn restore(RestoreArgs { file, skip, only }: RestoreArgs, remote: &Remote) -> Result<Report> {
+    remote.refuse_run_flag("pick runs with --only")?;
     let client = remote.client().await?;
     let mut backup = Backup::open(stdio::input(&file))?;
-    ensure!(
-        !backup.runs.is_empty(),
-        InvalidArgument,
-        "the backup holds no run; pick an earlier one"
-    );
     for name in &only {
         ensure!(backup.runs.contains_key(name), NotFound, "the backup has no run {name:?}");
     }

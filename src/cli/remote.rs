@@ -93,6 +93,16 @@ impl Remote {
         &self.options.endpoint
     }
 
+    /// For a command on all runs, which would seem to be narrowed by the flag.
+    pub fn refuse_run_flag(&self, remedy: &str) -> Result<()> {
+        ensure!(
+            self.options.run.is_none() || self.options.is_run_inherited,
+            InvalidArgument,
+            "this command acts on all runs, and takes no --run; {remedy}"
+        );
+        Ok(())
+    }
+
     pub fn is_run_inherited(&self) -> bool {
         self.options.is_run_inherited
     }

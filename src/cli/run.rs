@@ -7,6 +7,7 @@ use super::output::{self, Report};
 use super::remote::Remote;
 use super::{activity, number, stdio};
 use crate::base::error::{Result, ensure};
+use crate::base::text::listed;
 use crate::client::Run;
 use crate::model::RunInfo;
 use crate::model::names::check_name;
@@ -49,6 +50,9 @@ pub enum Command {
         /// All deleted runs that the token may reach
         #[arg(long)]
         all: bool,
+        /// Do not ask first. Only a terminal is ever asked
+        #[arg(long, short)]
+        yes: bool,
     },
     /// Move every offset of a run from a backup on, so that it may reserve again
     Skip {
@@ -94,7 +98,7 @@ pub async fn execute(command: Command, remote: &mut Remote) -> Result<Report> {
             let reply = remote.named_run(which.name).await?.call(request).await?;
             fields(&required(reply.info, "run")?.try_into()?)
         }
-        Command::Purge { name, .. } => purge(name, remote).await?,
+        Command::Purge { name, yes, .. } => purge(name, yes, remote).await?,
         Command::Skip { which, by } => {
             let run = remote.named_run(which.name).await?;
             run.call(pb::SkipAheadRequest { count: Some(by), ..Default::default() }).await?;
@@ -115,12 +119,20 @@ async fn show(run: &Run) -> Result<Value> {
     Ok(output::joined(fields(&info), more))
 }
 
-async fn purge(name: Option<String>, remote: &Remote) -> Result<Value> {
+async fn purge(name: Option<String>, yes: bool, remote: &Remote) -> Result<Value> {
+    if name.is_none() {
+        remote.refuse_run_flag("name the run in place of --all")?;
+    }
     let client = remote.client().await?;
     let names = match name {
         Some(name) => vec![check_name("run name", &name).map(|()| name)?],
         None => client.list_deleted_runs().await?.into_iter().map(|it| it.name).dedup().collect(),
     };
+    if !(yes || names.is_empty()) && stdio::can_ask() {
+        let shown = names.iter().map(|it| format!("{it:?}")).collect_vec();
+        let question = format!("Discard what is kept of {} for good?", listed(&shown));
+        ensure!(stdio::is_confirmed(&question), InvalidArgument, "nothing was purged");
+    }
     let mut purged = Vec::new();
     for name in names {
         let run = client.run(&name)?;

@@ -175,6 +175,7 @@ fn inspect(snapshot: &Snapshot) -> Value {
         "format_version": snapshot.format_version(),
         "sha256": snapshot.sha256(),
         "root_seed": snapshot.root_seed().to_string(),
+        "fenced": contents.fenced,
         "first_offset": contents.first_offset,
         "member_count": contents.members.as_ref().map_or(0, Vec::len),
         "seed_overrides": contents.seed_overrides,

@@ -112,7 +112,13 @@ async fn after_a_lost_disk_one_job_resumes_and_another_run_skips_ahead() {
         assert!(a.seed != b.seed || a.offset + a.count <= b.offset, "{a:?} overlaps {b:?}");
     }
     assert_eq!(ranges.iter().map(|it| it.seed).dedup().count(), 4);
-    server.cli("run skip seeds --by 1").assert_fails(2, "is not fenced");
+
+    let offset = || number(&server.json("generator show leased --run seeds")["offset"]);
+    let before = offset();
+    server.json("run skip seeds --by 5");
+    assert_eq!(offset(), before + 5);
+    server.json("generator create g --seed 1 --run new");
+    server.cli("run skip new --by 1").assert_fails(2, "has not come from a backup");
 }
 
 #[tokio::test]
@@ -153,6 +159,7 @@ async fn a_restore_changes_nothing_unless_all_is_well_and_can_be_run_again() {
     original.json(&format!("snapshot save {} --run small", copy.path("s").display()));
     copy.cli("backup restore s").assert_fails(2, "seedbank snapshot restore");
     copy.cli("backup restore b --only absent").assert_fails(3, "no run \"absent\"");
+    copy.cli("backup restore b --run large").assert_fails(2, "pick runs with --only");
     copy.json("generator create other --seed 1 --run small");
     copy.cli("backup restore b").assert_fails(4, "already has \"small\"");
     copy.cli("run show large").assert_fails(3, "no run");
@@ -200,6 +207,10 @@ async fn scheduled_backups_rotate_but_never_those_of_a_lost_store() {
     let last = backups().pop().unwrap();
     assert_eq!([mode(&folder), mode(&last)], [0o700, 0o600]);
     server.resume_without_data();
+    server.cli(&format!("backup save {}", last.display())).assert_fails(3, "was left as it is");
+    eventually(async || server.metric("seedbank_last_backup_timestamp_seconds") > 0.0).await;
+    assert!(!server.has_logged("backed up"));
+    server.json("generator create g --seed 7 --run new");
     two_more(&server).await;
     server.json(&format!("backup restore {} --skip 5", last.display()));
     assert_eq!(server.json("reserve g --count 1")["offset"], "5");

@@ -43,6 +43,7 @@ fn a_purge_leaves_nothing_to_undelete_and_spares_the_living() {
     server.json("generator create g --seed 8 --run a");
     assert!(number(&server.json("run purge a")["purged_runs"][0]["bytes"]) > 0);
     assert_eq!(server.json("reserve g --count 1 --run a")["seed"], "8");
+    server.cli("run purge --all --run c").assert_fails(2, "takes no --run");
     assert_eq!(server.json("run purge --all")["purged_runs"][0]["run"], "b");
     assert_eq!(server.json("run list --deleted")["deleted_runs"], json!([]));
     for line in ["run undelete b", "run undelete c", "run purge c"] {

@@ -82,6 +82,8 @@ impl RunTransaction<'_, '_> {
 
     fn adopt(&mut self, source: &mut RunTransaction) -> Result<()> {
         let (header, seeding) = (source.header()?, source.seeding()?);
+        let is_countable = header.last_snapshot.max(header.last_undo) < u64::MAX / 2;
+        ensure!(is_countable, InvalidSnapshot, "its snapshots' numbers are out of range");
         self.install(source.verified_cut()?.into_contents())?;
         // The cut has drawn a root seed if the run had none.
         self.txn.put(&self.row, &seeding);

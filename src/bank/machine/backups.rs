@@ -47,11 +47,14 @@ impl RunTransaction<'_, '_> {
     /// Generators that came into being after the backup are not in it, so new ones skip too.
     pub fn skip_ahead(&mut self, count: u64) -> Result<()> {
         let name = self.name.clone();
+        let Header { is_fenced, backup, .. } = self.header()?;
+        // A skip that was too small can be followed by another.
         ensure!(
-            self.header()?.is_fenced,
+            is_fenced || backup != 0,
             InvalidArgument,
-            "run {name:?} is not fenced, so a skip would only leave a gap"
+            "run {name:?} has not come from a backup, so a skip would only leave a gap"
         );
+        self.need_generators(|_| true)?;
         let skip = |offset: u64| {
             offset.checked_add(count).ok_or_else(|| {
                 error!(
@@ -71,7 +74,8 @@ impl RunTransaction<'_, '_> {
         }
         self.txn.put(&self.row, &seeding);
         self.update_header(|header| header.is_fenced = false)?;
-        self.note(Action::SkipAhead, "", "fenced", format!("every offset {count} further"))
+        let old = if is_fenced { "fenced" } else { "" };
+        self.note(Action::SkipAhead, "", old, format!("every offset {count} further"))
     }
 
     pub(super) fn check_unfenced(&self) -> Result<()> {

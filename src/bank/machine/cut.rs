@@ -30,6 +30,7 @@ impl RunTransaction<'_, '_> {
         self.txn.assert(is_counted, "a run counts its generators")?;
         Ok(Contents {
             root_seed,
+            fenced: self.header()?.is_fenced.then_some(true),
             first_offset: skipped(seeding.first_offset),
             seed_overrides: seeding.overrides.into_iter().map(seed_override).collect(),
             nodes: self.txn.scan(&self.row)?.into_iter().map(node).collect::<Result<_>>()?,
@@ -68,7 +69,10 @@ impl RunTransaction<'_, '_> {
                 self.install_state(&row.number(index), state)?;
             }
         }
-        self.update_header(|header| header.generator_count = contents.generators.len() as u64)
+        self.update_header(|header| {
+            header.generator_count = contents.generators.len() as u64;
+            header.is_fenced = contents.fenced == Some(true);
+        })
     }
 
     pub(super) fn clear_contents(&mut self) -> Result<()> {

@@ -183,7 +183,7 @@ impl RunTransaction<'_, '_> {
         self.take_up(history)?;
         self.install(contents)?;
         let incarnation = self.random_token();
-        self.update_header(|header| (header.incarnation, header.is_fenced) = (incarnation, false))?;
+        self.update_header(|header| header.incarnation = incarnation)?;
         Ok(undo_label)
     }
 

@@ -90,9 +90,19 @@ sorted! {
 
 impl Serialize for Sorted<'_, Contents> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let Contents { first_offset, generators, members, nodes, root_seed, seed_overrides } =
-            self.0;
+        let Contents {
+            fenced,
+            first_offset,
+            generators,
+            members,
+            nodes,
+            root_seed,
+            seed_overrides,
+        } = self.0;
         let mut object = out.serialize_map(None)?;
+        if let Some(fenced) = fenced {
+            object.serialize_entry("fenced", fenced)?;
+        }
         if let Some(first_offset) = first_offset {
             object.serialize_entry("first_offset", first_offset)?;
         }

@@ -20,6 +20,9 @@ use crate::rng::Mt19937_64;
 #[serde(deny_unknown_fields)]
 pub struct Contents {
     pub root_seed: Decimal,
+    /// Only in a cut of a fenced run, whose offsets may have been handed out already.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "unwrap_or_skip")]
+    pub fenced: Option<bool>,
     /// Where a new generator starts, in a run that has been skipped ahead.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "unwrap_or_skip")]
     pub first_offset: Option<Decimal>,
@@ -36,8 +39,9 @@ pub struct Contents {
 
 impl Contents {
     pub fn empty(root_seed: u64) -> Self {
-        let (first_offset, seed_overrides, nodes, generators, members) = Default::default();
+        let (fenced, first_offset, seed_overrides, nodes, generators, members) = Default::default();
         Self {
+            fenced,
             root_seed: Decimal(root_seed),
             first_offset,
             seed_overrides,

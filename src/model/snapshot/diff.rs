@@ -29,6 +29,7 @@ pub fn differences(left: &Snapshot, right: &Snapshot) -> Vec<Difference> {
     let (left, right) = (left.contents(), right.contents());
     let mut report = Report::default();
     report.field("root_seed", left.root_seed, right.root_seed);
+    report.optional("fenced", left.fenced, right.fenced);
     report.optional("first_offset", left.first_offset, right.first_offset);
     let [left_rules, right_rules] = [left, right].map(|contents| {
         serde_json::to_string(&contents.seed_overrides).expect("overrides hold no maps")

@@ -15,7 +15,7 @@ use crate::base::text;
 use crate::rng::DERIVATION_VERSION;
 
 pub const FORMAT: &str = "seedbank-snapshot";
-/// Only a run that has been skipped ahead needs it. Any other is written in version 1.
+/// Only a run that is fenced or has been skipped ahead needs it. Any other is written in version 1.
 const FORMAT_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,11 +55,12 @@ struct Preamble {
 
 impl Snapshot {
     pub(crate) fn new(run: &str, label: Option<&str>, now: SystemTime, contents: Contents) -> Self {
+        let needs_version_2 = contents.fenced.is_some() || contents.first_offset.is_some();
         let document = Document {
             _sha256: serde::de::IgnoredAny,
             digest: OnceLock::new(),
             format: FORMAT.to_owned(),
-            format_version: if contents.first_offset.is_some() { FORMAT_VERSION } else { 1 },
+            format_version: if needs_version_2 { FORMAT_VERSION } else { 1 },
             run: run.to_owned(),
             label: label.map(str::to_owned),
             created_at: Timestamp::try_from(now).unwrap_or_default().to_string(),
@@ -201,6 +202,7 @@ mod tests {
                 ],
             });
             if has_skipped {
+                contents["fenced"] = json!(true);
                 contents["first_offset"] = json!("9");
                 contents["seed_overrides"][0]["first_offset"] = json!("10");
             }

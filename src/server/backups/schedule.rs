@@ -84,8 +84,14 @@ impl Schedule {
             return Ok(left);
         }
         let now = SystemTime::now();
+        let names = names(hosts).await?;
+        if names.is_empty() {
+            // Nothing is unsaved, and runs that are about to be restored must not wait a whole interval.
+            report(now);
+            return Ok(interval.min(RETRY_AFTER));
+        }
         let file = folder.file_for(now);
-        let (runs, bytes) = save(hosts, &file, now).await?;
+        let (runs, bytes) = save(hosts, names, &file, now).await?;
         report(now);
         tracing::info!(file = %file.display(), runs, bytes, "backed up");
         let keep = self.backup_keep.map_or(USUALLY_KEPT, NonZeroUsize::get);
@@ -94,9 +100,14 @@ impl Schedule {
 }
 
 /// Returns the number of runs, and of bytes.
-async fn save(hosts: &dyn Hosts, file: &Path, now: SystemTime) -> Result<(usize, u64)> {
+async fn save(
+    hosts: &dyn Hosts,
+    names: Vec<String>,
+    file: &Path,
+    now: SystemTime,
+) -> Result<(usize, u64)> {
     let mut writer = blocking::in_place(|| BackupWriter::new(Output::create_private(file)?, now))?;
-    for run in names(hosts).await? {
+    for run in names {
         let pieces = match pieces(hosts.view(&run).await?, &run, 0) {
             // It has been deleted since it was listed.
             Err(cause) if cause.kind() == ErrorKind::NotFound => continue,

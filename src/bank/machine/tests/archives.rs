@@ -12,6 +12,7 @@ use crate::ErrorKind::{AlreadyExists, InvalidSnapshot, NotFound, OutOfRange, Run
 use crate::bank::machine::records::{ArchivePiece, Header};
 use crate::bank::machine::{Actor, Cursor, PageRequest, RunTransaction};
 use crate::base::limits::{DELETED_RUNS_KEPT, EVENTS_PER_RING};
+use crate::model::snapshot::contents::Contents;
 use crate::model::{AuditRecord, ScopePath};
 use crate::wire::pb;
 use crate::{Device, DeviceSet, GeneratorId, Reserve, Result, Snapshot};
@@ -91,14 +92,15 @@ fn restored(keys: u32) -> World {
 }
 
 /// Without what a new incarnation changes. A counter's list of lengths may lose those of no use.
-fn contents(world: &mut World) -> (BTreeMap<Bytes, Bytes>, Vec<u8>) {
+fn contents(world: &mut World) -> (BTreeMap<Bytes, Bytes>, Contents) {
     let mut records = world.records.clone();
     records.retain(|key, _| key[0] != b's');
     let stored = records.get_mut(&b"htest\0"[..]).unwrap();
     let header = Header::decode(stored.clone()).unwrap();
     *stored =
         Header { incarnation: 0, is_fenced: false, backup: 0, ..header }.encode_to_vec().into();
-    (records, world.on_run(|run| run.cut(None, Vec::new())).unwrap().to_json())
+    let cut = world.on_run(|run| run.cut(None, Vec::new())).unwrap();
+    (records, Contents { fenced: None, ..cut.into_contents() })
 }
 
 pub fn assert_comes_back_whole(world: &mut World) {
@@ -172,6 +174,16 @@ fn a_fenced_run_hands_out_nothing_until_it_is_restored() {
     assert!(world.on_run(|run| run.info()).unwrap().is_fenced);
     world.on_run(|run| run.restore(run.load_snapshot("s5")?, &BTreeMap::new())).unwrap();
     assert_eq!(world.on_run(|run| run.reserve(&named("g"), &1.into())).unwrap().offset, 3);
+
+    // What the restore has overwritten was fenced, and is so wherever it goes.
+    let file = world.on_run(|run| run.load_snapshot("before-restore-1")).unwrap().to_json();
+    for world in [&mut world, &mut World::default()] {
+        world.on_run(|run| run.restore(Snapshot::from_json(&file)?, &BTreeMap::new())).unwrap();
+        assert_eq!(
+            world.on_run(|run| run.reserve(&named("g"), &1.into())).unwrap_err().kind(),
+            RunFenced
+        );
+    }
 }
 
 #[test]
