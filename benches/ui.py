@@ -1,11 +1,11 @@
-"""Times the pages of `seedbank ui` on large servers and long jobs. Needs the wheel and torch."""
+"""Times the pages of `seedbank ui` on large servers and long jobs. Needs the wheel."""
 
 from __future__ import annotations
 
 import contextlib
+import random
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from urllib.parse import urlencode
@@ -13,10 +13,31 @@ from urllib.request import ProxyHandler, build_opener
 
 import servers
 from backups import many_runs
-from records import record
 from scale import RUNS, row, table, write_snapshot
 
+import seedbank
+from seedbank._native import StepRecord, TensorsKind
+
 GENERATORS, STEPS, ROUNDS = 100_000, 20_000, 5
+
+
+def record(folder: Path, parts_at: int) -> None:
+    """Writes what a job of 304 tensors and eight slots would, in a fraction of its time."""
+    bits, names = random.Random(0).getrandbits, [(f"layer{it}.weight", it, 0) for it in range(304)]
+    with seedbank.join("job", 0, data_dir=folder) as run:
+        for step in range(STEPS):
+            part = StepRecord(step, 1, 0)
+            for slot in range(8):
+                place, samples = ("train", slot, 0, 1), [bits(20) for _ in range(4)]
+                part.add_data(place, bits(64), (samples, []), samples)
+                part.add_draws(place, [("torch", bits(64))])
+                part.add_loss(place, bits(20) / 1e6, "float32", 0)
+            for kind in (TensorsKind.GRADIENTS, TensorsKind.WEIGHTS):
+                checksums = [bits(63) + ((step >= parts_at) << 63) for _ in names]
+                part.add_tensors(kind, names, checksums, {}, 2)
+            run._connection.record_step(bytes(part))  # noqa: SLF001
+            if step % 1000 == 0:
+                run.flush()
 
 
 @contextlib.contextmanager
@@ -59,9 +80,8 @@ def main() -> None:
             )
 
         a, b = folder / "a", folder / "b"
-        with ProcessPoolExecutor() as pool:
-            for job in [pool.submit(record, it, STEPS, it == b) for it in (a, b)]:
-                job.result()
+        record(a, parts_at=STEPS)
+        record(b, parts_at=17)
         step = "/job?" + urlencode({"name": a, "step": STEPS // 2})
         measure(f"A step of a job of {STEPS:,}, in a folder", folder, [a], step, "highest loss")
         both = "/compare?" + urlencode({"a": a, "b": b})

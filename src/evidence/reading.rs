@@ -127,6 +127,12 @@ impl<'a> Pieces<'a> {
         Self { next, ..Self::whole(run) }
     }
 
+    pub fn losses(run: &'a Side) -> Self {
+        let request =
+            pb::ListStepsRequest { brief: true, without_digests: true, ..Default::default() };
+        Self { next: Some(request), ..Self::whole(run) }
+    }
+
     pub fn whole(run: &'a Side) -> Self {
         let next =
             Some(pb::ListStepsRequest { page_size: WHOLE_PIECES_IN_A_PAGE, ..Default::default() });

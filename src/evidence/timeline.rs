@@ -81,7 +81,7 @@ pub async fn timeline(side: &Side) -> Result<Timeline> {
             losses.insert(number, mean(&slots));
         }
     }
-    let mut pieces = Pieces::brief(side);
+    let mut pieces = Pieces::losses(side);
     while let Some(step) = pieces.peek().await? {
         let records = pieces
             .take(Some(step.into()))

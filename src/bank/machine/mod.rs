@@ -7,6 +7,7 @@ mod archives;
 mod audit;
 mod audit_steps;
 mod backups;
+mod brief_steps;
 mod catalog;
 mod checkpoints;
 mod cut;

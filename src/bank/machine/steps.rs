@@ -5,7 +5,8 @@ use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::audit_steps::hash;
-use super::records::{History, StepPiece, TensorNames};
+use super::brief_steps::BriefStepPiece;
+use super::records::{History, Record, StepPiece, TensorNames};
 use super::row_key::RowKey;
 use super::{Page, PageRequest, RunTransaction};
 use crate::base::error::{Result, ensure, error};
@@ -76,29 +77,37 @@ impl RunTransaction<'_, '_> {
         Ok(())
     }
 
-    pub fn list_steps(
-        &self,
-        history: Option<u64>,
-        from_step: u64,
-        is_brief: bool,
-        request: &PageRequest,
-    ) -> Result<Page<pb::StepPiece>> {
-        let row = self.history_row(history)?;
-        let start = if request.token.is_empty() {
-            from_step.to_be_bytes().into()
+    pub fn list_steps(&self, request: pb::ListStepsRequest) -> Result<Page<pb::StepPiece>> {
+        let row = self.history_row(request.history)?;
+        let page = PageRequest { size: request.page_size, token: request.page_token };
+        let start = if page.token.is_empty() {
+            request.from_step.to_be_bytes().into()
         } else {
-            request.start()?
+            page.start()?
         };
+        if request.brief {
+            let read = |it: BriefStepPiece| it.into_piece(!request.without_digests);
+            self.page_of_pieces(&row, &start, page.length(), read)
+        } else {
+            self.page_of_pieces(&row, &start, page.length(), |it: StepPiece| Ok(it.piece))
+        }
+    }
+
+    fn page_of_pieces<R: Record>(
+        &self,
+        row: &RowKey,
+        start: &[u8],
+        most: usize,
+        read: impl Fn(R) -> Result<pb::StepPiece>,
+    ) -> Result<Page<pb::StepPiece>> {
         let (mut page, mut bytes) = (Page { items: Vec::new(), next_token: String::new() }, 0);
-        for found in self.txn.scan_from::<StepPiece>(&row, &start) {
-            let (rest, StepPiece { mut piece, .. }) = found?;
-            if page.items.len() == request.length() || bytes > PAGE_BYTES {
+        for found in self.txn.scan_from::<R>(row, start) {
+            let (rest, stored) = found?;
+            if page.items.len() == most || bytes > PAGE_BYTES {
                 page.next_token = hex::encode(rest.as_bytes());
                 break;
             }
-            if is_brief {
-                strip(&mut piece);
-            }
+            let piece = read(stored)?;
             bytes += piece.encoded_len();
             page.items.push(piece);
         }
@@ -211,7 +220,8 @@ impl RunTransaction<'_, '_> {
                     continue;
                 }
                 history.bytes = history.bytes.saturating_sub(weight(&stored));
-                strip(&mut stored.piece);
+                let brief: BriefStepPiece = self.txn.expect(&place.join(&rest))?;
+                stored.piece = brief.into_piece(true)?;
                 stored.piece.folded = true;
                 // A store would leave a row that merely shrinks alone on its page.
                 self.txn.delete::<StepPiece>(&place.join(&rest));
@@ -225,13 +235,6 @@ impl RunTransaction<'_, '_> {
 
 fn is_loss(slot: &pb::SlotRecord) -> bool {
     matches!(slot.what, Some(What::Loss(_)))
-}
-
-fn strip(piece: &mut pb::StepPiece) {
-    let record = piece.record.get_or_insert_default();
-    record.slots.retain(is_loss);
-    let kinds = record.tensors.iter().map(|it| it.kind).unique();
-    record.tensors = kinds.map(|kind| pb::Tensors { kind, ..Default::default() }).collect();
 }
 
 /// Stores allocate in powers of two.

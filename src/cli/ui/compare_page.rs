@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use maud::html;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -23,6 +24,12 @@ pub struct Choice {
 }
 
 pub async fn show(site: Arc<Site>, Choice { a, b }: Choice) -> Result<Page> {
+    // Reading a folder keeps a thread busy, so each gets its own.
+    let opening = [a.clone(), b.clone()].map(|name| {
+        let site = site.clone();
+        tokio::spawn(async move { site.jobs.with(&name, async |_| Ok(())).await })
+    });
+    join_all(opening).await;
     let (jobs, compared) = site.jobs.compare([&a, &b]).await?;
     let (fields, losses) = (&compared.fields, jobs.each_ref().map(|it| it.timeline.losses()));
     let is_different = fields["result"] == "different";

@@ -72,8 +72,7 @@ pub fn list_steps(
     run: &mut RunTransaction,
     request: ListStepsRequest,
 ) -> Result<ListStepsResponse> {
-    let page = PageRequest { size: request.page_size, token: request.page_token };
-    let page = run.list_steps(request.history, request.from_step, request.brief, &page)?;
+    let page = run.list_steps(request)?;
     Ok(ListStepsResponse { pieces: page.items, next_page_token: page.next_token, incarnation: 0 })
 }
 
