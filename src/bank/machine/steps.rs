@@ -1,6 +1,5 @@
 //! Training steps, each stored in a few pieces with their digests.
 
-use itertools::Itertools;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 

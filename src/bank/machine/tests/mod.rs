@@ -6,6 +6,7 @@ mod model;
 mod prepared_cuts;
 mod properties;
 mod sessions;
+mod steps;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
