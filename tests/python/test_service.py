@@ -130,6 +130,8 @@ def test_threads_and_forked_children_never_share_a_reservation(run):
 def test_a_call_lets_other_threads_run_and_ends_on_ctrl_c(run, server):
     noise = run.set_random_seed_generator("noise", 7)
     server.halt()
+    # A shell makes its background jobs ignore the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # This can only fire if the call below has let go of the GIL.
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
