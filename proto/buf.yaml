@@ -7,3 +7,5 @@ lint:
 breaking:
   use:
     - FILE
+  # 0.2.0 had none, so its Go users name a package themselves, which overrides this option.
+  except: [FILE_SAME_GO_PACKAGE]
