@@ -6,6 +6,7 @@ import contextlib
 import random
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from urllib.parse import urlencode
@@ -80,8 +81,9 @@ def main() -> None:
             )
 
         a, b = folder / "a", folder / "b"
-        record(a, parts_at=STEPS)
-        record(b, parts_at=17)
+        # A job's own server lasts as long as its process.
+        with ProcessPoolExecutor() as pool:
+            list(pool.map(record, [a, b], [STEPS, 17]))
         step = "/job?" + urlencode({"name": a, "step": STEPS // 2})
         measure(f"A step of a job of {STEPS:,}, in a folder", folder, [a], step, "highest loss")
         both = "/compare?" + urlencode({"a": a, "b": b})
