@@ -25,6 +25,8 @@ const RECENT_RECORDS: usize = 1 << 15;
 /// The flusher has no use of the disk's reserve, so it rests while there is less room than this.
 const ROOM_TO_WRITE_AHEAD: u64 = 32 << 20;
 const CACHE_BYTES: usize = 64 << 20;
+/// A reader mostly goes through once, and fresh memory would cost it more than a cache saves.
+const GLANCE_CACHE_BYTES: usize = 2 << 20;
 /// Less than this is not worth giving back, unless the disk is full.
 const SHRINK_AFTER_BYTES: usize = 8 << 20;
 const SHRINK_WHEN_FULL_AFTER_BYTES: usize = 256 << 10;
@@ -69,7 +71,7 @@ impl EmbeddedStore {
     /// As `open_read_only`, beside a server that may be using the directory. What is read is as of
     /// one commit. If the server overwrites a part before it is read, that looks like damage.
     pub fn glance(path: &Path) -> Result<Self> {
-        Self::recover(directory::read_only_files(path)?, CACHE_BYTES)
+        Self::recover(directory::read_only_files(path)?, GLANCE_CACHE_BYTES)
     }
 
     /// The journal's size matters only for a new store.

@@ -18,8 +18,8 @@ use crate::wire::pb;
 
 /// As deep as `sweep/lr0.1/lightning_logs/version_0`.
 const DEPTH: usize = 4;
-/// Each keeps a store's cache.
-const OPEN_JOBS: usize = 6;
+/// Each keeps a store open.
+const OPEN_JOBS: usize = 16;
 /// A file's time is coarse, so one that was written this lately may change without showing it.
 const SETTLING: Duration = Duration::from_secs(1);
 
