@@ -90,7 +90,7 @@ def main() -> None:
         measure("Two such jobs", folder, [a, b], both, "gradients")
         with servers.seedbank(folder, "--data-dir", a / "_seedbank") as server:
             served, step = ["--endpoint", server.endpoint], f"/job?name=job&step={STEPS // 2}"
-            measure("The same step on a server", folder, served, step, "highest loss")
+            measure("That step on a server", folder, served, step, "highest loss")
 
 
 if __name__ == "__main__":
