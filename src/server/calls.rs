@@ -261,8 +261,7 @@ impl Call {
         subject: String,
     ) -> impl FnOnce() + Send + use<> {
         let origin = self.origin.clone();
-        // A call that named another lease than ours has been refused.
-        let client = origin.route.lease.and(origin.route.client);
+        let client = origin.route.forwarded_for();
         let run = origin.principal.check_run(run).unwrap_or_default().to_owned();
         move || {
             let (who, peer) = (&origin.principal.name, origin.link.peer);

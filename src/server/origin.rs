@@ -67,8 +67,7 @@ impl Origin {
 
 impl Actor for Origin {
     fn describe(&self) -> pb::Actor {
-        // A call that named another lease than ours has been refused.
-        let client = self.route.lease.and(self.route.client).unwrap_or(self.link.peer);
+        let client = self.route.forwarded_for().unwrap_or(self.link.peer);
         let name =
             self.link.user.map_or_else(|| self.principal.name.clone(), |it| format!("uid {it}"));
         pb::Actor { name, address: client.to_string() }
@@ -76,6 +75,12 @@ impl Actor for Origin {
 }
 
 impl Route {
+    /// The client, if another server passed its call on.
+    pub fn forwarded_for(&self) -> Option<SocketAddr> {
+        // A call that named another lease than ours has been refused.
+        self.lease.and(self.client)
+    }
+
     pub fn from_headers(headers: &HeaderMap) -> Self {
         let text = |name| headers.get(name)?.to_str().ok();
         Self {

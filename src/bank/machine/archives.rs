@@ -9,6 +9,7 @@ use bytes::Bytes;
 use itertools::Itertools;
 use prost::Message;
 
+use super::histories::by_id;
 use super::records::{
     Archive, ArchivePiece, ArchivedRecord, Header, MemberReply, Receipt, Record, Session,
     SessionCount,
@@ -125,10 +126,8 @@ impl RunTransaction<'_, '_> {
 
     /// By their ids, oldest first.
     pub(super) fn archives(&self) -> Result<Vec<(u64, Archive)>> {
-        let with_id = |(mut rest, archive): (Rest, Archive)| rest.number().map(|id| (id, archive));
-        let mut all: Vec<_> = self.txn.scan(&self.row)?.into_iter().map(with_id).try_collect()?;
-        all.sort_by_key(|(_, it)| it.number);
-        Ok(all)
+        let all = by_id::<Archive>(self.txn.scan(&self.row)?)?;
+        Ok(all.sorted_by_key(|(_, it)| it.number).collect())
     }
 
     pub(super) fn discard_archive(&mut self, id: u64) -> Result<()> {

@@ -119,13 +119,16 @@ impl RunTransaction<'_, '_> {
     }
 
     pub(super) fn delete_histories(&mut self) -> Result<()> {
+        self.history_ids()?.into_iter().try_for_each(|id| self.delete_history(id))
+    }
+
+    fn history_ids(&self) -> Result<Vec<u64>> {
         let earlier = self.earlier_histories()?.into_iter().map(|(id, _)| id);
-        earlier.chain([self.current_history()?]).try_for_each(|id| self.delete_history(id))
+        Ok(earlier.chain([self.current_history()?]).collect())
     }
 
     pub(super) fn adopt_histories(&mut self, source: &RunTransaction) -> Result<()> {
-        let earlier = source.earlier_histories()?.into_iter().map(|(id, _)| id);
-        for id in earlier.chain([source.current_history()?]) {
+        for id in source.history_ids()? {
             let row = &self.row.history(id);
             let has_digests =
                 source.txn.get::<AuditSummary>(row)?.is_some_and(|it| it.steps.is_some());
@@ -214,7 +217,7 @@ impl RunTransaction<'_, '_> {
     }
 }
 
-fn by_id<R>(found: Vec<(Rest, R)>) -> Result<impl Iterator<Item = (u64, R)>> {
+pub(super) fn by_id<R>(found: Vec<(Rest, R)>) -> Result<impl Iterator<Item = (u64, R)>> {
     let with_id = |(mut rest, record): (Rest, R)| Ok((rest.number()?, record));
     Ok(found.into_iter().map(with_id).collect::<Result<Vec<_>>>()?.into_iter())
 }

@@ -146,7 +146,7 @@ fn is_a_job(folder: &Path) -> bool {
     folder.join(HOSTED).is_dir() || !directory_modified(folder).is_empty()
 }
 
-/// None if the job's records are on a server.
+/// Empty if the job's records are on a server.
 fn modified(folder: &str) -> Vec<SystemTime> {
     match locate(Path::new(folder)) {
         Ok(Some(Place::Directory(directory))) => directory_modified(&directory),
