@@ -1,5 +1,5 @@
 import sys
 
-from seedbank._cli import main
+from _seedbank_command import main
 
 sys.exit(main())

@@ -16,6 +16,7 @@ from seedbank._base.warning import warn
 from seedbank._local import repeated_shards
 from seedbank._local.dataset import Dataset, Indexed, T_co
 from seedbank._local.scope import Auditor, Scope, derive
+from seedbank.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from seedbank.torch import Loader
@@ -167,6 +168,8 @@ class Streams:
             split=split,
         )
         reader = Reader(source, self._root_seed, layout, workers, self._exactness)
+        if problem := reader.why_split_by_rank():
+            raise InvalidArgumentError(problem)
         return Loader(reader, self.scope, self._recorder)
 
     def _recorder(self) -> LoopWatch | None:

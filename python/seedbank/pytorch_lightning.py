@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from seedbank._trainers import versions
 from seedbank._trainers.lightning.callback import Hooks
+from seedbank._trainers.lightning.entry import fit_under_exec
 from seedbank._trainers.lightning.mixin import Mixin
 from seedbank._trainers.overriding import require_mixin_first
 
@@ -16,6 +18,9 @@ _pl: Any = versions.imported("pytorch_lightning")
 
 class _Hooks(Hooks, _pl.Callback):  # type: ignore[misc]
     pass
+
+
+_UNDER_EXEC = {"fit": functools.partial(fit_under_exec, _pl, _Hooks)}
 
 
 class TrainerMixin(Mixin):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from seedbank._run import Run
-from seedbank._trainers.dry_run import DryRun, ending_early, ending_process
-from seedbank._trainers.huggingface.dry_run import prepare, redirect
+from seedbank._trainers.huggingface import entry
 from seedbank._trainers.huggingface.library import transformers
-from seedbank._trainers.huggingface.training import training
 from seedbank._trainers.options import Options
 from seedbank._trainers.overriding import require_mixin_first
 
 __all__ = ["Trainer", "TrainerMixin"]
+
+_UNDER_EXEC = {"__init__": entry.construct, "train": entry.train}
 
 
 class TrainerMixin:
@@ -45,22 +45,14 @@ class TrainerMixin:
         self._seedbank_options = Options(
             global_batch_size, fixed_sum, reseed, watch_every, exact, split
         )
-        self._seedbank_rounds: dict[int, int] = {}
-        redirect([*arguments, *keywords.values()])
-        super().__init__(*arguments, **keywords)
+        entry.construct(self, super().__init__, *arguments, **keywords)
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **keywords: Any
     ) -> Any:
         """Trains as the stock method does. `True` resumes from the job's last intact checkpoint, if any."""
-        trainer: Any = self
-        dry_run, checkpoint = DryRun.current(), resume_from_checkpoint
-        # With `model_init` the stock class seeds anew, and trains another model.
-        rounds = {} if trainer.model_init else self._seedbank_rounds
-        with ending_process(dry_run), ending_early(dry_run):
-            checkpoint = prepare(trainer, dry_run) if dry_run else checkpoint
-            with training(trainer, self._seedbank_options, rounds, checkpoint, trial) as found:
-                return super().train(found, trial, *more, **keywords)  # type: ignore[misc]
+        stock = super().train  # type: ignore[misc]
+        return entry.train(self, stock, resume_from_checkpoint, trial, *more, **keywords)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

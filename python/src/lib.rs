@@ -25,8 +25,8 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 #[pyfunction]
-fn cli(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| seedbank::internal::run_command(arguments))
+fn cli(py: Python<'_>, arguments: Vec<OsString>, site: PathBuf) -> u8 {
+    py.detach(|| seedbank::internal::run_command(arguments, Some(&site)))
 }
 
 /// Sixteen hexadecimal digits, in a tenth of the time that any hash in Python's library takes.

@@ -6,16 +6,16 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
-use std::{env, fs, io, path};
+use std::{fs, io, path};
 
 use futures_util::stream;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
 use super::diff::{self, COUNTED_RECORDS};
+use super::exec::{Job, NO_TRAINER};
 use super::output::{Report, to_stderr};
 use super::remote::Remote;
 use super::{number, signals};
@@ -33,8 +33,6 @@ const OF_THE_REAL_JOB: [&str; 7] = [
     "SEEDBANK_CLIENT_CERT",
     "SEEDBANK_CLIENT_KEY",
 ];
-const OUR_TRAINERS: &str = "the Trainer of seedbank.transformers, seedbank.lightning or \
-    seedbank.pytorch_lightning";
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
@@ -59,16 +57,6 @@ pub struct ReplayArgs {
     job: Job,
 }
 
-#[derive(clap::Args)]
-struct Job {
-    /// Where to make the scratch folder. All of the job's hosts must see it [default: TMPDIR]
-    #[arg(long, value_name = "FOLDER")]
-    scratch: Option<PathBuf>,
-    /// The job's command, as it is used for training
-    #[arg(last = true, required = true)]
-    command: Vec<OsString>,
-}
-
 /// What the trainer is asked to do. Steps are counted as done.
 #[derive(Default, Serialize)]
 struct DryRun {
@@ -89,7 +77,10 @@ struct Answer {
     unreached: Vec<String>,
 }
 
-pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> {
+pub async fn check(
+    CheckArgs { then, steps, job }: CheckArgs,
+    site: Option<&Path>,
+) -> Result<Report> {
     let scratch = job.scratch()?;
     let unbroken = DryRun {
         folder: scratch.path().join("unbroken"),
@@ -97,7 +88,9 @@ pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> 
         save_after: Some(steps / 2),
         ..Default::default()
     };
-    let checkpoint = match unbroken.run(job.command()).await? {
+    let mut command = job.command();
+    job.adopt(&mut command, false, site, scratch.path())?;
+    let checkpoint = match unbroken.run(command).await? {
         Answer { refusal: Some(refusal), .. } => return Ok(refused(refusal)),
         Answer { checkpoint: None, .. } => {
             bail!(InvalidArgument, "the job ended before step {}; lower --steps", steps / 2)
@@ -106,7 +99,8 @@ pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> 
     };
     let folder = scratch.path().join("resumed");
     let resumed = DryRun { folder, stop_after: steps, checkpoint, ..Default::default() };
-    let command = then.map_or_else(|| job.command(), in_a_shell);
+    let mut command = then.map_or_else(|| job.command(), in_a_shell);
+    job.adopt(&mut command, false, site, scratch.path())?;
     let unreached = match resumed.run(command).await? {
         Answer { refusal: Some(refusal), .. } => return Ok(refused(refusal)),
         Answer { unreached, .. } => unreached,
@@ -123,7 +117,7 @@ pub async fn check(CheckArgs { then, steps, job }: CheckArgs) -> Result<Report> 
     Ok(diff::report(&comparison, false).concluding("unreached", note))
 }
 
-pub async fn replay(args: ReplayArgs, remote: &Remote) -> Result<Report> {
+pub async fn replay(args: ReplayArgs, remote: &Remote, site: Option<&Path>) -> Result<Report> {
     let (ReplayArgs { folder, step, job }, names) = (&args, [args.folder.as_str()]);
     ensure!(Path::new(folder).is_dir(), NotFound, "there is no folder {folder}");
     let recorded =
@@ -144,6 +138,7 @@ pub async fn replay(args: ReplayArgs, remote: &Remote) -> Result<Report> {
         ..Default::default()
     };
     let mut command = job.command();
+    job.adopt(&mut command, false, site, scratch.path())?;
     command.env("SEEDBANK_TRACE", step.to_string());
     if let Some(refusal) = dry_run.run(command).await?.refusal {
         return Ok(refused(refusal));
@@ -162,20 +157,6 @@ pub async fn replay(args: ReplayArgs, remote: &Remote) -> Result<Report> {
         scratch.keep().display()
     );
     Ok(diff::report(&comparison, false).followed_by(vec![kept]))
-}
-
-impl Job {
-    fn command(&self) -> Command {
-        let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]);
-        command
-    }
-
-    fn scratch(&self) -> Result<TempDir> {
-        let parent = absolute(&self.scratch.clone().unwrap_or_else(env::temp_dir))?;
-        TempDir::with_prefix_in("seedbank-", &parent)
-            .map_err(|cause| error!(Io, "cannot make a scratch folder: {cause}"))
-    }
 }
 
 impl DryRun {
@@ -208,8 +189,8 @@ impl DryRun {
             Some(_) => bail!(Io, "the job failed ({status})"),
             None => bail!(
                 InvalidArgument,
-                "the command ended ({status}) and never started {OUR_TRAINERS}; if it did so on \
-                 another host, give a --scratch folder that both can see"
+                "the command ended ({status}) and {NO_TRAINER}; if it did so on another \
+                 host, give a --scratch folder that both can see"
             ),
         }
     }
@@ -226,7 +207,7 @@ impl DryRun {
             tokio::time::sleep(REMINDER).await;
             if !self.answer().exists() {
                 to_stderr(format_args!(
-                    "note: the command has not yet started {OUR_TRAINERS}; any other runs to its end"
+                    "note: so far the command has {NO_TRAINER}; any other training runs to its end"
                 ));
             }
             std::future::pending().await

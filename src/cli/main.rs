@@ -4,5 +4,5 @@
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    seedbank::internal::run_command(std::env::args_os()).into()
+    seedbank::internal::run_command(std::env::args_os(), None).into()
 }

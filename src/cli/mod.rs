@@ -9,6 +9,7 @@ mod devices;
 mod diff;
 mod dry_run;
 mod events;
+mod exec;
 mod fill;
 mod generator;
 mod health;
@@ -35,7 +36,7 @@ mod ui;
 mod verify;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use clap::parser::ValueSource;
@@ -107,6 +108,9 @@ enum Command {
     Diff(diff::Args),
     /// Show a job's loss step by step, or the samples of one step
     Steps(steps::Args),
+    /// Run a command with exact Hugging Face and Lightning trainers in place of the stock ones
+    #[command(after_help = exec::EXIT_CODES)]
+    Exec(exec::Args),
     /// Tell whether a training command resumes exactly, by running a few of its steps twice
     #[command(after_help = diff::EXIT_CODES)]
     Check(dry_run::CheckArgs),
@@ -130,10 +134,11 @@ enum Command {
     },
 }
 
-/// Runs the command line `arguments`, program name first, and returns the exit code.
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+/// Runs the command line `arguments`, program name first, and returns the exit code. `site` is the
+/// folder `_site` of the Python package, if the command has come with that.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, site: Option<&Path>) -> u8 {
     let outcome = parse(arguments.into_iter().collect()).and_then(|parsed| match parsed {
-        Ok(cli) => execute(cli),
+        Ok(cli) => execute(cli, site),
         Err(usage) => {
             _ = usage.print();
             Ok(usage.exit_code() as u8)
@@ -159,11 +164,13 @@ fn parse(mut arguments: Vec<OsString>) -> Result<Result<Cli, clap::Error>> {
     Ok(definition.try_get_matches_from(arguments).and_then(|matches| {
         let mut cli = Cli::from_arg_matches(&matches)?;
         cli.remote.is_run_inherited = matches.value_source("run") == Some(ValueSource::EnvVariable);
+        cli.remote.is_endpoint_named =
+            matches.value_source("endpoint") != Some(ValueSource::DefaultValue);
         Ok(cli)
     }))
 }
 
-fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
+fn execute(Cli { command, remote, output }: Cli, site: Option<&Path>) -> Result<u8> {
     if let Command::Serve(_) = command {
         remote.refuse_credentials()?;
     }
@@ -185,8 +192,9 @@ fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
         builder.enable_all().build().map_err(|cause| error!(Io, "cannot start: {cause}"))?;
     let exit_code = runtime.block_on(async {
         let mut remote = Remote::new(remote);
-        let exit_code =
-            dispatch(command, &mut remote, output).await.and_then(|report| report.print(output));
+        let exit_code = dispatch(command, &mut remote, output, site)
+            .await
+            .and_then(|report| report.print(output));
         remote.close().await;
         exit_code
     });
@@ -197,7 +205,12 @@ fn execute(Cli { command, remote, output }: Cli) -> Result<u8> {
     exit_code
 }
 
-async fn dispatch(command: Command, remote: &mut Remote, format: Format) -> Result<Report> {
+async fn dispatch(
+    command: Command,
+    remote: &mut Remote,
+    format: Format,
+    site: Option<&Path>,
+) -> Result<Report> {
     match command {
         Command::Serve(args) => serve::execute(*args).await,
         Command::Run(command) => run::execute(command, remote).await,
@@ -214,8 +227,9 @@ async fn dispatch(command: Command, remote: &mut Remote, format: Format) -> Resu
         Command::Events(args) => events::execute(args, remote, format).await,
         Command::Diff(args) => Ok(diff::execute(args, remote).await),
         Command::Steps(args) => steps::execute(args, remote).await,
-        Command::Check(args) => Ok(diff::or_failure(dry_run::check(args).await)),
-        Command::Replay(args) => Ok(diff::or_failure(dry_run::replay(args, remote).await)),
+        Command::Exec(args) => exec::execute(args, remote.options(), site),
+        Command::Check(args) => Ok(diff::or_failure(dry_run::check(args, site).await)),
+        Command::Replay(args) => Ok(diff::or_failure(dry_run::replay(args, remote, site).await)),
         Command::Health(args) => health::execute(args, remote).await,
         Command::Top(args) => top::execute(args, remote, format).await,
         Command::Ui(args) => ui::execute(args, remote).await,

@@ -1,5 +1,6 @@
 //! The options that pick a server and a run. Nothing connects until a command asks.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ pub struct Options {
     /// The server, as host:port or a URL, or several with commas
     #[arg(long, global = true, env = "SEEDBANK_ENDPOINT", default_value = DEFAULT_ADDRESS)]
     endpoint: String,
+    #[arg(skip)]
+    pub is_endpoint_named: bool,
     /// The run to act on [default: default]
     #[arg(long, global = true, env = "SEEDBANK_RUN")]
     run: Option<String>,
@@ -63,6 +66,22 @@ impl Options {
         );
         Ok(())
     }
+
+    /// The variables that give a worker the same server, run and credentials.
+    pub fn as_variables(&self) -> impl Iterator<Item = (&str, &OsStr)> {
+        [
+            ("SEEDBANK_ENDPOINT", self.is_endpoint_named.then(|| self.endpoint.as_ref())),
+            ("SEEDBANK_RUN", self.run.as_ref().map(OsStr::new)),
+            ("SEEDBANK_TOKEN", self.token.as_ref().map(OsStr::new)),
+            ("SEEDBANK_TOKEN_FILE", self.token_file.as_ref().map(OsStr::new)),
+            ("SEEDBANK_CA_CERT", self.ca_cert.as_ref().map(OsStr::new)),
+            ("SEEDBANK_CLIENT_CERT", self.client_cert.as_ref().map(OsStr::new)),
+            ("SEEDBANK_CLIENT_KEY", self.client_key.as_ref().map(OsStr::new)),
+            ("SEEDBANK_ALLOW_PLAINTEXT", self.allow_plaintext.then_some("1".as_ref())),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+    }
 }
 
 pub struct Remote {
@@ -73,6 +92,10 @@ pub struct Remote {
 impl Remote {
     pub fn new(options: Options) -> Self {
         Self { options, joined: None }
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
     }
 
     pub async fn client(&self) -> Result<Client> {

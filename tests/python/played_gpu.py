@@ -73,10 +73,11 @@ class Memory(TorchDispatchMode):
 
     def __init__(self, capacity, uncounted):
         super().__init__()
-        self.now = self.peak = self.sent_to_host = 0
+        self.now = self.peak = self.highest = self.sent_to_host = 0
         self._storages = [it.untyped_storage() for it in uncounted]
         self._known, self._is_for_host = {*map(id, self._storages)}, False
         _devices.usage = lambda _: _devices.Usage(self.now, self.peak)
+        _devices.reset_peak = lambda _: setattr(self, "peak", self.now)
         _devices.capacity = lambda _: capacity
         _devices.copy_to_host = self._copy_to_host
 
@@ -91,7 +92,7 @@ class Memory(TorchDispatchMode):
                 self._known.add(id(it))
                 self.now += size
                 weakref.finalize(it, self._free, id(it), size)
-        self.peak = max(self.peak, self.now)
+        self.peak, self.highest = max(self.peak, self.now), max(self.highest, self.now)
         return result
 
     def _free(self, key, size):

@@ -268,7 +268,7 @@ def peak_and_bits(slots, capacity, *, is_ours=True, sharded=False):
             for batch in gradients.over(step) if is_ours else step.batches.values():
                 (model if sharded or batch[0, 0] > 1 else model[:-1])(batch).sum().backward()
     whole = (it.grad.full_tensor() if sharded else it.grad for it in model.parameters())
-    return memory.peak, memory.sent_to_host, digest(whole)
+    return memory.highest, memory.sent_to_host, digest(whole)
 
 
 @pytest.mark.parametrize(("ranks", "slots"), [(1, 16), (1, 23), (3, 47)])

@@ -23,7 +23,8 @@ class Exactness:
     def breach(self, problem: str, *, is_rank_zero: bool = True) -> None:
         """Raises `InexactError` or warns. `problem` ends in its remedy, if it has one."""
         if self.is_required:
-            raise InexactError(f"{problem}. To go on without exact results, give exact=False")
+            option = "--exact false" if "SEEDBANK_EXEC" in os.environ else "exact=False"
+            raise InexactError(f"{problem}. To go on without exact results, give {option}")
         self.accept(problem, is_rank_zero=is_rank_zero)
 
     def accept(self, problem: str, *, is_rank_zero: bool) -> None:

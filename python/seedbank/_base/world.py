@@ -1,8 +1,10 @@
 """torch.distributed's default process group, where there is one. This never imports torch."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from seedbank.errors import SeedbankError
@@ -20,7 +22,7 @@ def gather(value: T) -> list[T]:
     """Returns every rank's value, in rank order. Every rank must call it."""
     values = [value] * (membership() or (0, 1))[1]
     if len(values) > 1:
-        _for_objects().all_gather_object(values, value)
+        ready().all_gather_object(values, value)
     return values
 
 
@@ -28,7 +30,7 @@ def broadcast(value: T) -> T:
     """Returns rank 0's value. Every rank must call it."""
     values = [value]
     if (membership() or (0, 1))[1] > 1:
-        _for_objects().broadcast_object_list(values, src=0)
+        ready().broadcast_object_list(values, src=0)
     return values[0]
 
 
@@ -45,7 +47,24 @@ def decided(decide: Callable[[], T]) -> T:
     return cast(T, outcome)
 
 
-def _for_objects() -> Any:
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Has `torch.distributed` tell this thread that it is the only rank. Collectives are unchanged."""
+    dist, thread = sys.modules["torch.distributed"], threading.get_ident()
+
+    def answering(answer: int, stock: Callable[..., int]) -> Callable[..., int]:
+        return lambda *given, **more: (
+            answer if threading.get_ident() == thread else stock(*given, **more)
+        )
+
+    with contextlib.ExitStack() as stack:
+        for name, answer in ("get_rank", 0), ("get_world_size", 1):
+            stack.callback(setattr, dist, name, stock := getattr(dist, name))
+            setattr(dist, name, answering(answer, stock))
+        yield
+
+
+def ready() -> Any:
     """Returns `torch.distributed`, ready to send objects.
 
     NCCL sends them through the current GPU, which is the first one on all ranks until it is set.

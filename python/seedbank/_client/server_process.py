@@ -170,4 +170,4 @@ def serve(parent: int) -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    sys.exit(_native.cli(["seedbank", "serve", *sys.argv[1:]]))
+    sys.exit(_native.cli(["seedbank", "serve", *sys.argv[1:]], site=""))

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from seedbank._base.imports import when_imported
 from seedbank._local import libraries
 from seedbank._local.tracker import Stream
+from seedbank._site.seedbank_imports import when_imported
 
 _NAMED, _AUTO = "paddle.named/", "paddle.auto_parallel/"
 

@@ -14,14 +14,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from seedbank._base import world
+from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank._local.held import HeldGenerators
 from seedbank._trainers import loaders
-from seedbank.torch._data.choosing import is_split_by_rank
 from seedbank.torch._data.reader import Tasks, start_worker, unchanged
+from seedbank.torch._data.sampling import counts_of_ranks, is_distributed
 from seedbank.torch._data.sources import Epoch, Source
 from seedbank.torch._sum.ranks import Ranks
 
 NAME = "eval"
+_OPENING = 64
+"""The ranks compare so many of a sampler's batches."""
 
 
 class Round(NamedTuple):
@@ -132,9 +136,21 @@ def is_stream(loader: Any) -> bool:
 
 
 def why_not_dealt(loader: Any) -> str | None:
-    """Returns why a loader's batches cannot be dealt to the ranks, or None if they can."""
+    """Returns why a loader's batches cannot be dealt to the ranks, or None if they can.
+
+    Every rank calls it.
+    """
     if loaders.why_not_readable(loader) or (loader.batch_sampler is None and not is_stream(loader)):
         return "the data for evaluation do not come from a plain DataLoader that makes batches"
-    if is_split_by_rank(loader.batch_sampler):
+    if _is_split_by_rank(loader):
         return "the sampler for evaluation splits the samples among the ranks"
     return None
+
+
+def _is_split_by_rank(loader: Any) -> bool:
+    if is_distributed(loader.batch_sampler):
+        return True
+    if not counts_of_ranks(loader.batch_sampler):
+        return False
+    opening = [it.batch for it in EvaluationLoader(loader, (0, 1)).plan(0, 0, _OPENING)]
+    return len(set(world.gather(fingerprint_of_object(opening)))) > 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +30,8 @@ class Offer:
 
     loader: Any
     accumulation: int
+    as_one_rank: Callable[[], Any]
+    """It makes the loader again, while the trainer says that there is one rank."""
     why_not_ours: str | None = None
     data_seed: int | None = None
     limit: float = 1.0
@@ -81,9 +84,14 @@ class Feed:
         if reason := offer.why_not_ours or loaders.why_not_readable(offer.loader):
             self._leave_to_trainer(reason)
             return None
-        reader = self._reader_for(offer)
+        loader, reader = offer.loader, self._reader_for(offer, offer.loader)
+        if reason := reader.why_split_by_rank():
+            if not (whole := self._unsplit(offer, reader)):
+                self._leave_to_trainer(reason)
+                return None
+            loader, reader = whole
         reader.check_ranks_agree()
-        self._plan, self._loader = Plan(reader, offer.accumulation, offer.limit), offer.loader
+        self._plan, self._loader = Plan(reader, offer.accumulation, offer.limit), loader
         if (resume := self._resume) and resume.saved and offer.is_as_saved:
             self._check_layout(reader, resume)
             if not has_started:
@@ -180,14 +188,32 @@ class Feed:
             if getattr(self._options, option) is not None:
                 raise InvalidArgumentError(f"{option} cannot be kept, since {reason}")
         self._exactness.breach(
-            f"{reason}. So the order, the data's draws and the gradient sum are the stock "
-            "Trainer's, and a resume may not give the same weights",
+            "a resume may not give the same weights with the stock Trainer's order, draws and "
+            f"gradient sum, and seedbank's do not apply since {reason}",
             is_rank_zero=self._member == 0,
         )
 
-    def _reader_for(self, offer: Offer) -> Reader:
-        source = loaders.source_of(offer.loader, self._options.reseed, self._options.split)
-        slots = self.count_slots(source.batch_size, offer.accumulation)
+    def _unsplit(self, offer: Offer, split: Reader) -> tuple[Any, Reader] | None:
+        """Returns the loader that one rank would get, if its sampler then has all ranks' samples."""
+        loader = reader = None
+        # The user's code may fail in any way where it finds one rank and a group of several.
+        with contextlib.suppress(Exception):
+            with world.alone():
+                loader = offer.as_one_rank()
+            reader = self._reader_for(offer, loader, is_alone=True)
+        counts = [it and it.source.count_slots() for it in (split, reader)]
+        shares, wholes = zip(*world.gather(counts))
+        if not (reader and all(shares + wholes) and len(set(wholes)) == 1):
+            return None
+        # One that has learnt of the ranks in another way would give rank 0's share to all.
+        is_whole = abs(wholes[0] - sum(shares)) < abs(wholes[0] - max(shares))
+        return (loader, reader) if is_whole else None
+
+    def _reader_for(self, offer: Offer, loader: Any, *, is_alone: bool = False) -> Reader:
+        source = loaders.source_of(loader, self._options.reseed, self._options.split)
+        if is_alone and isinstance(source, Indexed):
+            source.list_alone()
+        slots = self.count_slots(loaders.batch_size_of(loader), offer.accumulation)
         layout = Layout(
             slots,
             self._member,
@@ -196,10 +222,7 @@ class Feed:
             limit=slots_within(offer.limit, slots, offer.accumulation, source.count_slots()),
             is_dealt_round=offer.is_sharded and self._options.fixed_sum,
         )
-        seed, workers = (
-            self._seed.replaced_by(offer.data_seed),
-            loaders.worker_options(offer.loader),
-        )
+        seed, workers = self._seed.replaced_by(offer.data_seed), loaders.worker_options(loader)
         return Reader(source, seed, layout, workers, self._exactness)
 
     def _check_layout(self, reader: Reader, resume: Resume) -> None:

@@ -10,7 +10,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from seedbank._base import world
 from seedbank._base.exactness import Exactness
 from seedbank._local.scope import Scope
 from seedbank._run import Run
@@ -29,7 +28,7 @@ from seedbank._trainers.state.job_state import JobState
 from seedbank._trainers.state.keeper import Keeper
 from seedbank._trainers.summing import sum_for
 from seedbank._trainers.threads import agreed_threads
-from seedbank.torch import _kernels
+from seedbank.torch import _hosts, _kernels
 from seedbank.torch._data.step import Pass, Position, Step
 from seedbank.torch._records.schedule import Schedule
 from seedbank.torch._step.stepper import Context, Stepper, deterministic_in
@@ -236,9 +235,7 @@ class Job:
 
     def largest(self, numbers: list[int]) -> list[int]:
         """Returns the maximum of each number over the ranks, without waiting for a device if it can."""
-        if self._sum:
-            return self._sum.ranks.largest(numbers)
-        return [*map(max, zip(*world.gather(numbers)))]
+        return _hosts.of().largest(numbers) if self.members > 1 else numbers
 
     def is_recorded(self, step: int) -> bool:
         return step in self._ledger.watch.schedule
@@ -255,6 +252,7 @@ class Job:
         with (
             self._keeper.generators.keyed(*path),
             self._stepper.evaluating(is_spare=is_spare) as call_behind,
+            _kernels.compiled_for_any_shape(self._exactness),
             Scope(self._seed, path, None),
         ):
             yield call_behind

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils import data
 
-from seedbank.torch._data.choosing import is_split_by_rank, source_for
+from seedbank.torch._data.choosing import source_for
 from seedbank.torch._data.sources import Source
 
 _WORKER_OPTIONS = (
@@ -18,17 +18,37 @@ _WORKER_OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
+_ITERATING = "__iter__", "_get_iterator"
+_AS_PLAIN = {
+    # It keeps its place, which ours does too.
+    "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader",
+    "torchdata.stateful_dataloader.sampler.BatchSampler",
+    "torchdata.stateful_dataloader.sampler.RandomSampler",
+    "torchdata.stateful_dataloader.sampler.StatefulDistributedSampler",
+    # It moves each batch to the device, which the trainer does too.
+    "swift.dataloader.shard.DataLoaderShard",
+}
+"""These yield what torch's class of their kind would. No probe could prove that of an unknown one."""
 
 
 def why_not_readable(loader: Any) -> str | None:
     """Returns why seedbank cannot take this loader's place, or None if it can."""
-    methods = "__iter__", "_get_iterator"
-    if any(getattr(type(loader), it, None) is not getattr(data.DataLoader, it) for it in methods):
-        return f"the training data is a {type(loader).__name__}, not one plain torch DataLoader"
-    for sampler in _ordering(loader).values():
-        if is_split_by_rank(sampler):
-            return f"the {type(sampler).__name__} splits the samples among the ranks itself"
-    return None
+    bases = type(loader).__mro__
+    owners = (next((it for it in bases if name in vars(it)), object) for name in _ITERATING)
+    if all(_is_plain(it, data.DataLoader) for it in owners):
+        return None
+    return (
+        f"the training data is a {type(loader).__name__}, not one plain torch DataLoader; give the "
+        "trainer one, and move what this adds into its dataset, sampler or collate_fn"
+    )
+
+
+def batch_size_of(loader: Any) -> int | None:
+    """Returns the size that a loader or its batch sampler states for a full batch, if either does."""
+    size = (
+        getattr(loader.batch_sampler, "batch_size", None) if loader.batch_sampler is not None else 1
+    )
+    return size if isinstance(size, int) and size > 0 else None
 
 
 def is_unshuffled(loader: Any) -> bool:
@@ -68,7 +88,7 @@ def _ordering(loader: Any) -> dict[str, Any]:
     found: dict[str, Any] = dict.fromkeys(["shuffle", "sampler", "batch_sampler"])
     found |= {"batch_size": 1, "drop_last": False}
     sampler, batcher = loader.sampler, loader.batch_sampler
-    if type(batcher) is data.BatchSampler:
+    if _is_plain(type(batcher), data.BatchSampler):
         sampler = batcher.sampler
         found |= {"batch_size": batcher.batch_size, "drop_last": batcher.drop_last}
     elif batcher is not None:
@@ -81,13 +101,18 @@ def _ordering(loader: Any) -> dict[str, Any]:
 
 def _plain_shuffle(sampler: Any, dataset: Any) -> bool | None:
     """Returns whether a sampler that visits each sample once shuffles, and None for any other."""
-    if type(sampler) is data.DistributedSampler and sampler.dataset is dataset:
+    if _is_plain(type(sampler), data.DistributedSampler) and sampler.dataset is dataset:
         return bool(sampler.shuffle)
     if type(sampler) is data.SequentialSampler and len(sampler) == len(dataset):
         return False
-    if type(sampler) is data.RandomSampler and not sampler.replacement:
+    if _is_plain(type(sampler), data.RandomSampler) and not sampler.replacement:
         return len(sampler) == len(sampler.data_source) == len(dataset) or None
     return None
+
+
+def _is_plain(kind: type, plain: type) -> bool:
+    name = f"{kind.__module__}.{kind.__name__}"
+    return kind is plain or (name in _AS_PLAIN and plain.__name__ in kind.__name__)
 
 
 def _convert_single(convert: Callable[[Any], Any], samples: list[Any]) -> Any:

@@ -14,12 +14,12 @@ from seedbank.errors import InvalidArgumentError
 class Options:
     """What our trainers take beside the stock arguments."""
 
-    global_batch_size: int | None
-    fixed_sum: bool
-    reseed: Any
-    watch_every: int
-    exact: bool | None
-    split: Any
+    global_batch_size: int | None = None
+    fixed_sum: bool = True
+    reseed: Any = ()
+    watch_every: int = 1
+    exact: bool | None = None
+    split: Any = None
 
     def exactness(self) -> Exactness:
         if self.exact and not self.fixed_sum:

@@ -75,7 +75,11 @@ def count_slots(global_batch_size: int, batch_size: int | None) -> int:
     """Returns the slots in a global batch, or raises `InvalidArgumentError` if that is uneven."""
     total = checked.integer("global batch size", global_batch_size, least=1)
     if batch_size is None:
-        raise InvalidArgumentError("global_batch_size needs batches of a known size")
+        raise InvalidArgumentError(
+            "global_batch_size needs batches of a known size, and the batch sampler has no "
+            "batch_size; leave it out, and a step has a batch for each rank and accumulation step, "
+            "which a resume keeps"
+        )
     if total % batch_size:
         raise InvalidArgumentError(
             f"a global batch of {total} is not a whole number of batches of {batch_size}"

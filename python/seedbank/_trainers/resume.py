@@ -42,7 +42,7 @@ class Resume:
             self.refute(
                 "the checkpoint has no part of seedbank's, as when the stock Trainer or "
                 "save_only_model has saved it, so the samples and the draws cannot go on where "
-                "they were"
+                "they were; to train exactly from there on, set SEEDBANK_BRANCH=1"
             )
         elif ours.is_torn:
             self.refute(

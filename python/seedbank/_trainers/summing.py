@@ -30,13 +30,15 @@ def sum_for(
     if plan and options.fixed_sum:
         reason = models.why_not_summable(model) or _why_misdealt(plan.layout, trained)
         if parameters and fsdp_modules(model):
-            reason = reason or "the optimizer has a parameter that the sharded model lacks"
+            reason = (
+                reason or "the optimizer has a parameter that the sharded model lacks; put it in"
+            )
         # One slot leaves nothing to add.
         reason = reason or (trained.why_not_summed if plan.layout.slots > 1 else None)
         if reason:
             breach(
-                f"{reason}. So the samples and the draws are the same on any number of ranks, but "
-                "the weights only to rounding"
+                "the samples and the draws are the same on any number of ranks, but the weights "
+                f"only to rounding, since {reason}"
             )
         elif not trained.why_not_summed:
             # Without a global batch, the user has asked for these passes on these ranks.
@@ -46,7 +48,7 @@ def sum_for(
                 fixed.ranks.copy_first(parameter)
             if fixed.is_sharded and trained.device.type == "cpu":
                 _unfuse(trained.optimizers)
-    caveat = models.sync_batch_norm_caveat(model)
+    caveat = models.caveat_of(model)
     if not fixed:
         if plan:
             _require_even_slots(plan.layout)
@@ -83,7 +85,7 @@ def _unfuse(optimizers: Iterable[Any]) -> None:
 def _why_misdealt(layout: Layout, trained: Trained) -> str | None:
     if layout.is_dealt_round == bool(fsdp_modules(trained.model)) or layout.members == 1:
         return None
-    return "the model is not sharded as the trainer's settings had said"
+    return "the model is not sharded as the trainer's settings had said; shard it before the loader is made"
 
 
 def _require_even_slots(layout: Layout) -> None:

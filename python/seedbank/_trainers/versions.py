@@ -10,8 +10,8 @@ OLDEST = {
     "pytorch_lightning": "2.5.3",
     # Those before it refuse deterministic products on a GPU without CUBLAS_WORKSPACE_CONFIG.
     "torch": "2.10.0",
-    # Some before it have Accelerate divide the loss by one rank's accumulation as well.
-    "transformers": "5.8.0",
+    # Those just before it have Accelerate divide the loss by one rank's accumulation as well.
+    "transformers": "5.6.0",
 }
 
 

@@ -49,6 +49,10 @@ def usage(device: Any) -> Usage | None:
     return Usage(*(stats.get(f"allocated_bytes.all.{it}", 0) for it in ("current", "peak")))
 
 
+def reset_peak(device: Any) -> None:
+    torch.get_device_module(device).reset_peak_memory_stats(device)
+
+
 def capacity(device: Any) -> int:
     """Returns the most bytes that this process's tensors could take on the device at present."""
     module = torch.get_device_module(device)

@@ -6,21 +6,30 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch._dynamo.config as dynamo
 import torch._inductor.config as inductor
+import torch.fx.experimental._config as shapes
 
 from seedbank._base.exactness import Exactness
 
 _FLASH_ATTENTION = "FLASH_ATTENTION_DETERMINISTIC"
+_OWN_SWITCH = "deterministic_flash_attn"
 _OPERATION = re.compile(r"(.*?) does not have a deterministic implementation")
+_REMEDIES = {
+    "nll_loss2d": "flatten the loss's logits to [tokens, classes] and its targets to [tokens], in "
+    "place of transposing them"
+}
 
 
 @contextlib.contextmanager
-def deterministic(exactness: Exactness) -> Iterator[None]:
+def deterministic(exactness: Exactness, switched: Sequence[Any] = ()) -> Iterator[None]:
     """Makes a pass or an update use deterministic kernels. Evaluation and logging may use any.
+
+    `switched` has the modules that `with_own_switch` has found.
 
     `CUBLAS_WORKSPACE_CONFIG` must stay as it is, since torch sizes its workspace by that only once.
     From torch 2.10 on, deterministic algorithms do not need it.
@@ -29,7 +38,9 @@ def deterministic(exactness: Exactness) -> Iterator[None]:
         yield
         return
     with contextlib.ExitStack() as stack:
+        stack.enter_context(compiled_for_any_shape(exactness))
         for owner, name, value in [
+            *((it, _OWN_SWITCH, True) for it in switched),
             (torch.backends.cudnn, "benchmark", False),
             # That costs a write of every new tensor, and changes no bit of a correct kernel.
             (torch.utils.deterministic, "fill_uninitialized_memory", False),
@@ -50,6 +61,27 @@ def deterministic(exactness: Exactness) -> Iterator[None]:
         yield
 
 
+def with_own_switch(model: Any) -> list[Any]:
+    """Finds the modules that overrule flash attention's variable, as ModernBERT's do."""
+    return [it for it in model.modules() if vars(it).get(_OWN_SWITCH) is False]
+
+
+@contextlib.contextmanager
+def compiled_for_any_shape(exactness: Exactness) -> Iterator[None]:
+    """Keeps the code that a batch runs from depending on the shapes that came before it.
+
+    Dynamo would compile the first shape that a process sees apart from all later ones, and take two
+    sizes that happen to be equal in it for one. `torch.compile(dynamic=False)` overrules this.
+    """
+    before = dynamo.assume_static_by_default, shapes.use_duck_shape
+    if exactness.is_required:
+        dynamo.assume_static_by_default = shapes.use_duck_shape = False
+    try:
+        yield
+    finally:
+        dynamo.assume_static_by_default, shapes.use_duck_shape = before
+
+
 @contextlib.contextmanager
 def naming_refusals(exactness: Exactness) -> Iterator[None]:
     """Replaces torch's error for a nondeterministic operation, which advises a switch of ours."""
@@ -57,9 +89,10 @@ def naming_refusals(exactness: Exactness) -> Iterator[None]:
         yield
     except RuntimeError as error:
         if exactness.is_required and (operation := _OPERATION.search(str(error))):
+            known = (it for name, it in _REMEDIES.items() if name in operation[1])
             exactness.breach(
-                f"{operation[1]} is nondeterministic on this device, so two runs would "
-                "differ; use another operation, or run that one on the CPU"
+                f"{operation[1]} is nondeterministic on this device, so two runs would differ; "
+                + next(known, "use another operation, or run that one on the CPU")
             )
         raise
 

@@ -17,7 +17,7 @@ from seedbank._trainers.huggingface.epochs import Epochs
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.job import Job
 from seedbank._trainers.options import Options
-from seedbank._trainers.overriding import wrapped
+from seedbank._trainers.overriding import overridden, wrapped
 from seedbank._trainers.plan import Plan, largest_batch_size
 from seedbank._trainers.resume import Resume
 from seedbank.errors import InvalidArgumentError
@@ -103,6 +103,7 @@ class Loading:
             Offer(
                 loader=plain,
                 accumulation=accumulation,
+                as_one_rank=self._as_one_rank,
                 why_not_ours=self._why_not_generated or self._why_not_ours(plain),
                 data_seed=args.data_seed,
                 is_sharded=trainer.accelerator.is_fsdp2 or bool(fsdp_modules(trainer.model)),
@@ -120,6 +121,14 @@ class Loading:
             # The stock Trainer groups by one rank's part of a step.
             plain.sampler.batch_size = self._global_batch(plan)
         return epochs.forecast(plan, args, stock(args, _Length(plan, plain.dataset)))
+
+    def _as_one_rank(self) -> Any:
+        trainer, one = self._trainer, {"num_processes": 1, "process_index": 0}
+        with (
+            overridden(trainer.accelerator.state, **one),
+            overridden(trainer.args.distributed_state, **one),
+        ):
+            return self.plain_form(trainer.get_train_dataloader())
 
     def _init_training_state(
         self, stock: Callable[..., Any], *arguments: Any, **keywords: Any
@@ -140,7 +149,10 @@ class Loading:
     def _why_not_ours(self, loader: Any) -> str | None:
         trainer = self._trainer
         if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
-            return "tensor, context or sequence parallelism gives several ranks the same batch"
+            return (
+                "tensor, context or sequence parallelism gives several ranks the same batch; shard "
+                "the model with FSDP2 alone"
+            )
         if (gpus := trainer.args.n_gpu) > 1:
             return (
                 f"nn.DataParallel makes a batch {gpus} times as large and splits it among the GPUs; "
@@ -148,11 +160,17 @@ class Loading:
                 "CUDA_VISIBLE_DEVICES"
             )
         if trainer.accelerator.split_batches:
-            return "split_batches divides each batch among however many ranks there are"
+            return (
+                "split_batches divides each batch among however many ranks there are; leave it "
+                "out, and give the size of the whole batch as global_batch_size"
+            )
         if trainer.args.device.type == "xla":
-            return "XLA has its own loader and its own sum"
+            return "XLA has its own loader and its own sum; train on GPUs or CPUs"
         if getattr(loader, "batch_size", None) not in (None, trainer._train_batch_size):
-            return f"{type(trainer).__name__} makes batches of a size of its own"
+            return (
+                f"{type(trainer).__name__} makes batches of a size of its own; set "
+                f"per_device_train_batch_size to {loader.batch_size}"
+            )
         return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -48,6 +49,7 @@ class Restoring:
     def hooked(self) -> Iterator[None]:
         with wrapped(
             self._trainer,
+            _load_from_checkpoint=self._load_model,
             _load_rng_state=self._load_rng_state,
             _load_optimizer_and_scheduler=self._load_optimizer_and_scheduler,
             _load_callback_state=self._load_callback_state,
@@ -55,6 +57,18 @@ class Restoring:
             _load_best_model=self._load_best_model,
         ):
             yield
+
+    def _load_model(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        """peft would cast the adapters that it loads to float32, where TRL has made them bfloat16."""
+
+        def uncast(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            return load(*arguments, **keywords | {"autocast_adapter_dtype": False})
+
+        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+        load = getattr(model, "load_adapter", None)
+        casts = load and "autocast_adapter_dtype" in inspect.signature(load).parameters
+        with wrapped(model, load_adapter=uncast) if casts else contextlib.nullcontext():
+            stock(*arguments, **keywords)
 
     def _load_optimizer_and_scheduler(self, stock: Callable[[Any], None], checkpoint: Any) -> None:
         saved, self._has_loaded = self.resume.saved if self.resume else None, True

@@ -14,6 +14,7 @@ import torch
 
 from seedbank._trainers.overriding import overridden, wrapped
 from seedbank.torch._data.step import Step
+from seedbank.torch._step.stepper import deterministic_in
 
 _ACROSS_GROUPS = {
     "scale_rewards": lambda it: it == "batch",
@@ -46,10 +47,19 @@ def why_not_by_slots(trainer: Any, global_batch: int) -> str | None:
             "leave num_iterations, steps_per_generation and generation_batch_size at their defaults"
         )
     if args.use_vllm:
-        return "vLLM generates with a generator of its own, for all the ranks together"
+        return "vLLM generates with a generator of its own, for all the ranks together; set use_vllm=False"
+    for name in "use_transformers_continuous_batching", "use_transformers_paged":
+        if getattr(args, name, False):
+            return (
+                "continuous batching seeds its draws by the rank, and batches the prompts as they "
+                f"reach its thread; set {name}=False"
+            )
     for name, is_set in _ACROSS_GROUPS.items():
         if hasattr(args, name) and is_set(value := getattr(args, name)):
-            return f"{name}={value!r} takes a statistic over whichever slots run side by side"
+            return (
+                f"{name}={value!r} takes a statistic over whichever slots run side by side; leave "
+                "it at its default"
+            )
     return None
 
 
@@ -68,7 +78,7 @@ def generate(trainer: Any, step: Step, prompts: list[Any]) -> list[Any]:
     for current, batch in zip(step.passes, prompts):
         with (
             overridden(trainer.args, steps_per_generation=1),
-            step.scope_of("rollout", current.slot),
+            deterministic_in(step.scope_of("rollout", current.slot), step.exactness),
         ):
             batches.append(trainer._prepare_inputs(batch))
     if "num_items_in_batch" in batches[0]:

@@ -29,7 +29,7 @@ from seedbank._trainers.huggingface.signals import Signals
 from seedbank._trainers.huggingface.steps import Steps
 from seedbank._trainers.job import Job
 from seedbank._trainers.options import Options, Trained
-from seedbank._trainers.overriding import bypassed, overridden, wrapped
+from seedbank._trainers.overriding import bypassed, wrapped
 from seedbank._trainers.state.job_state import JobState
 from seedbank.errors import UnavailableError
 
@@ -103,7 +103,6 @@ class Training:
     def hooked(self) -> Iterator[None]:
         trainer = self._trainer
         with (
-            overridden(trainer, seedbank_run=None),
             self._arguments.held(),
             self._loading.hooked(),
             wrapped(trainer.callback_handler, call_event=self._call_event),
@@ -121,6 +120,7 @@ class Training:
                 yield
             finally:
                 job, self._steps, self._evaluations = self._job, None, None
+                trainer.seedbank_run = None
                 if job and (job.has_updated or (self._resume and self._resume.saved)):
                     self._rounds[trainer.args.seed] = job.seed.round + 1
 
@@ -213,7 +213,7 @@ class Training:
         trainer, args, job = self._trainer, self._trainer.args, self._job
         if not job:
             raise bypassed("training has begun")
-        why = "DeepSpeed adds the gradients itself" if trainer.is_deepspeed_enabled else None
+        why = "DeepSpeed adds the gradients itself; use DDP or FSDP2"
         # The stock loop does that too, and BatchNorm has running statistics only then.
         trainer.model_wrapped.train()
         with self._arguments.as_given():
@@ -227,7 +227,7 @@ class Training:
                 step=step,
                 settings=settings,
                 logs_from=1,
-                why_not_summed=why,
+                why_not_summed=why if trainer.is_deepspeed_enabled else None,
                 saved_tensors=lambda: format.read_tensors(self._checkpoint),
             )
         )

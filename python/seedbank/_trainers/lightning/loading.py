@@ -58,6 +58,14 @@ class Loading:
             loop._combined_loader = None
         return overridden(loop.epoch_progress.current, processed=loaded_in, completed=loaded_in)
 
+    def _as_one_rank(self, make: Callable[[], Any]) -> Any:
+        with wrapped(
+            self._trainer.strategy.cluster_environment,
+            world_size=lambda _: 1,
+            global_rank=lambda _: 0,
+        ):
+            return make()
+
     def _take_over(self, stock: Callable[[], Any]) -> Any:
         trainer, loader, limit = self._trainer, stock(), self._trainer.limit_train_batches
         job = self._job()
@@ -65,6 +73,7 @@ class Loading:
         offer = Offer(
             loader=loader,
             accumulation=trainer.accumulate_grad_batches,
+            as_one_rank=lambda: self._as_one_rank(stock),
             why_not_ours=limits.why_not_ours(self._pl, trainer),
             limit=limit,
             is_sharded=bool(fsdp_modules(trainer.lightning_module)),

@@ -14,7 +14,6 @@ from seedbank._local import libraries
 from seedbank._local.dataset import unkeyed
 from seedbank.errors import InvalidArgumentError
 from seedbank.torch._data.indexed import Indexed
-from seedbank.torch._data.sampling import nested
 from seedbank.torch._data.sources import Source
 from seedbank.torch._data.streamed import Split, Splitter, Whole
 
@@ -61,20 +60,8 @@ def source_for(
         )
     chosen = sampler if batch_sampler is None else batch_sampler
     _require_repeatable("sampler", chosen)
-    if is_split_by_rank(chosen):
-        raise InvalidArgumentError(
-            f"this {type(chosen).__name__} splits the samples among the ranks, which the loader "
-            "does itself; leave it out, or make it with num_replicas=1 and rank=0"
-        )
     size_if_known = size if batch_sampler is None else None
     return Indexed(dataset, size_if_known, *rest, name, shuffle is not False, chosen)
-
-
-def is_split_by_rank(sampler: Any) -> bool:
-    """Returns whether a sampler, or one inside it, divides the samples among the ranks itself."""
-    names = "num_replicas", "world_size", "dp_size", "num_processes"
-    counts = (getattr(it, name, 1) for it in nested(sampler) for name in names)
-    return any(isinstance(count, int) and count > 1 for count in counts)
 
 
 def _require_repeatable(what: str, iterable: Any) -> None:

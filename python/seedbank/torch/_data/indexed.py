@@ -8,12 +8,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from seedbank._base import world
 from seedbank._base.fingerprint import fingerprint_of_object
 from seedbank._base.order import Order
 from seedbank._local.held import HeldGenerators
 from seedbank.torch._data.bookmarks import is_stateful, load_states, states_of
+from seedbank.torch._data.layout import Layout
 from seedbank.torch._data.listing import Listed, Listing
-from seedbank.torch._data.sampling import Sampler
+from seedbank.torch._data.sampling import Sampler, counts_of_ranks, is_distributed
 from seedbank.torch._data.sources import Epoch, Loaded, Piece, Request, Source, Taken
 
 
@@ -62,13 +64,32 @@ class Indexed(Source):
             self._sampler.is_lazy = bookmark["is_lazy"]
             load_states(self._sampler.layers, (bookmark["states"] or {}).get("now"))
 
-    def why_order_may_change(self, epoch: Epoch) -> str | None:
-        if not self._sampler or self._sampler.is_repeatable(epoch):
+    def why_order_may_change(self, epoch: Epoch, layout: Layout) -> str | None:
+        if not self._sampler:
             return None
-        return (
-            f"the sampler of loader {self.name!r} gave two orders for one epoch, so a resume "
-            "cannot repeat it; give its private generator to reseed=, or give it a set_epoch"
+        openings = set(layout.gather(self._sampler.opening(epoch)))
+        if None in openings:
+            return (
+                f"the sampler of loader {self.name!r} gave two orders for one epoch, so a resume "
+                "cannot repeat it; give its private generator to reseed=, or give it a set_epoch"
+            )
+        return self._about_split() if len(openings) > 1 else None
+
+    def why_split_by_rank(self, epoch: Epoch, layout: Layout) -> str | None:
+        if not (self._sampler and (counts := counts_of_ranks(own := self._sampler.layers[0]))):
+            return None
+        # Members without a process group cannot compare what it yields.
+        is_split = is_distributed(own) or (
+            len(set(layout.gather(self._sampler.opening(epoch))) - {None}) > 1
+            if layout.is_group
+            else layout.members in counts
         )
+        return self._about_split() if is_split else None
+
+    def list_alone(self) -> None:
+        """Has the sampler find one rank from now on, as when it was made."""
+        if self._sampler:
+            self._sampler.view = world.alone
 
     def steps(self, request: Request) -> Iterator[Taken]:
         listed, bookmark_of = self._list(request)
@@ -99,6 +120,13 @@ class Indexed(Source):
             loaded = self._load(task)
             probe.append(fingerprint_of_object(loaded.batch))
         return Piece(loaded if task.is_wanted else None, probe)
+
+    def _about_split(self) -> str:
+        assert self._sampler
+        return (
+            f"the {type(self._sampler.layers[0]).__name__} splits the samples among the ranks "
+            "itself; have it list all of them alike on every rank, as with num_replicas=1 and rank=0"
+        )
 
     def _load(self, task: _Task) -> Loaded:
         def load() -> Loaded:

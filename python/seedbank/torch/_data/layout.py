@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from seedbank._base import world
 from seedbank._base.tree import share
+from seedbank.torch import _hosts
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class Layout:
 
         In a group, every rank must call it.
         """
-        return world.gather(value) if self.is_group else [value]
+        return _hosts.of().gather_objects(value) if self.members > 1 and self.is_group else [value]
 
     def share(self, slots: int) -> range:
         """Returns this member's slots in a step that has so many."""

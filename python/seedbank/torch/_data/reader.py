@@ -98,7 +98,9 @@ class Reader:
         Every rank calls `report` if the data near the bookmark are not as they were.
         """
         epoch = Epoch(self.seed.value, start.epoch, recorded.counted_from(start.epoch_began_at))
-        if not self._has_probed and (problem := self.source.why_order_may_change(epoch)):
+        if not self._has_probed and (
+            problem := self.source.why_order_may_change(epoch, self.layout)
+        ):
             self.exactness.breach(problem, is_rank_zero=self.layout.member == 0)
         request = Request(
             epoch=epoch,
@@ -115,6 +117,10 @@ class Reader:
         for taken in self.source.steps(request):
             yield self._step(position, taken, scopes)
             position = position.after_step()
+
+    def why_split_by_rank(self) -> str | None:
+        """Describes a sampler that gives each rank its own samples. Every rank calls it."""
+        return self.source.why_split_by_rank(Epoch(self.seed.value, 0), self.layout)
 
     def check_ranks_agree(self) -> None:
         """Raises if the ranks' layouts differ, since with different numbers of steps they hang."""

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,22 @@ def nested(sampler: Any) -> list[Any]:
     return [sampler] if inner is None else [sampler, *nested(inner)]
 
 
+def counts_of_ranks(sampler: Any) -> set[int]:
+    """Returns the numbers above one that a sampler, or one inside it, may take for that of the ranks.
+
+    They only raise a suspicion: Axolotl's `num_processes` counts the processes that pack.
+    """
+    names = "num_replicas", "world_size", "dp_size", "num_processes"
+    counts = (getattr(it, name, 1) for it in nested(sampler) for name in names)
+    return {it for it in counts if isinstance(it, int) and it > 1}
+
+
+def is_distributed(sampler: Any) -> bool:
+    """Returns whether a sampler has torch's own split by rank in it."""
+    kind = torch.utils.data.DistributedSampler
+    return any(isinstance(it, kind) and it.num_replicas > 1 for it in nested(sampler))
+
+
 class Sampler:
     """Holds a user's sampler, with the generators and the epoch counters that were found in it."""
 
@@ -35,6 +51,8 @@ class Sampler:
         self.counters = EpochCounters(*self.layers)
         self.held = HeldGenerators(*self.layers)
         self.is_stateful = any(map(is_stateful, self.layers))
+        self.view: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        """Goes around the sampler's own code."""
         self.is_lazy = True
         """Whether items are taken only as needed.
 
@@ -42,7 +60,8 @@ class Sampler:
         """
 
     def count_slots(self) -> int | None:
-        return self.source.slots_for(self.layers[0])
+        with self.view():
+            return self.source.slots_for(self.layers[0])
 
     def count_slots_in(self, epoch: Epoch, *, begins: bool) -> int | None:
         if all(type(it).__module__.startswith("torch.") for it in self.layers):
@@ -52,8 +71,11 @@ class Sampler:
         with self.source.scope("length", epoch):
             return self.count_slots()
 
-    def is_repeatable(self, epoch: Epoch) -> bool:
-        """Returns whether listing the epoch's start twice gives one order, and sets `is_lazy`."""
+    def opening(self, epoch: Epoch) -> tuple[str | None] | None:
+        """Returns the fingerprint of the epoch's start, or None if two listings of that differ.
+
+        It also sets `is_lazy`.
+        """
 
         def start(at_once: int) -> str | None:
             items = Items(self, epoch)
@@ -67,7 +89,7 @@ class Sampler:
         # The first listing finds the generators that it holds.
         _, whole, paused = start(_CHUNK), start(_CHUNK), start(1)
         self.is_lazy = was_lazy and paused == whole
-        return paused == whole or whole == start(_CHUNK)
+        return (whole,) if paused == whole or whole == start(_CHUNK) else None
 
 
 class Items:
@@ -155,7 +177,8 @@ class Items:
         scope = source.scope("sampler", self._epoch, chunk, reseed=given + own)
         with self._sampler.held.watching(), scope:
             scope.go_on_from(self._carried if within else {})
-            yield
+            with self._sampler.view():
+                yield
             self._carried = scope.progress()
 
 

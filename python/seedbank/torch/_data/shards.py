@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -21,8 +22,12 @@ _PAUSE = 20
 """After a state that was slow to copy, a shard goes this many times as long without a mark."""
 
 
-class Mark(NamedTuple):
-    """Holds a place from which a shard can be read again, and what must come out there."""
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """Holds a place from which a shard can be read again, and what must come out there.
+
+    It is no tuple, since a loader that pins memory would rebuild the states in it with other types.
+    """
 
     batch: int
     samples: int
@@ -33,6 +38,11 @@ class Mark(NamedTuple):
     """Holds the checksum of the epoch's first batch as read, and its fingerprint as collated."""
     states: list[Any] | None
     """Holds the states of the dataset and of its iterator, just before that batch."""
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """All but the states."""
+        return self.batch, self.samples, self.generators, self.awake, self.opening
 
 
 class Batch(NamedTuple):
@@ -99,7 +109,7 @@ class Shard:
             if following and mark and mark.states:
                 now, count = self._dataset.state_dict(), len(following.samples)
                 state = hugging_face.past_finished_shards(mark.states[0], now, count)
-                current = current._replace(mark=mark._replace(states=[state, None]))
+                current = current._replace(mark=dataclasses.replace(mark, states=[state, None]))
             yield current
             current = following
 
@@ -141,7 +151,7 @@ class Shard:
         # It may be the state of another dataset, which raises whatever that leads to.
         with contextlib.suppress(Exception):
             first = next(batches := self._batches(mark, every))
-            if first.mark and first.mark[:3] == mark[:3]:
+            if first.mark and first.mark.place[:3] == mark.place[:3]:
                 # Its `__iter__` may count a whole epoch from wherever it starts.
                 count = self._source.slots_for(self._dataset)
                 return itertools.chain(

@@ -106,7 +106,12 @@ class Source:
     def restore(self, bookmark: dict[str, Any]) -> None:
         """Puts back at once those of a bookmark's states that a hook may look at."""
 
-    def why_order_may_change(self, epoch: Epoch) -> str | None:
+    def why_order_may_change(self, epoch: Epoch, layout: Layout) -> str | None:
+        """Every rank calls it before its first step."""
+        return None
+
+    def why_split_by_rank(self, epoch: Epoch, layout: Layout) -> str | None:
+        """Every rank calls it at once. So early, it lists only a sampler that knows of ranks."""
         return None
 
     def steps(self, request: Request) -> Iterator[Taken]:

@@ -62,7 +62,7 @@ class Streamed(Source):
     def _bookmark(
         self, epoch: Epoch, kind: str, marks: Mapping[int, Mark], top: Any, **place: Any
     ) -> dict[str, Any]:
-        places = {shard: tuple(it[:-1]) for shard, it in marks.items()}
+        places = {shard: it.place for shard, it in marks.items()}
         states = {
             "top": top,
             "now": self._state(),
@@ -96,6 +96,17 @@ class Streamed(Source):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Progress:
+    """Says how far a worker has read. Like a `Mark`, it is no tuple, so that pinning passes it by."""
+
+    slots: int
+    mark: Mark | None
+    has_other_samples: bool
+    end: Any
+    """The dataset's state, if the epoch has just ended."""
+
+
 @dataclasses.dataclass
 class Whole(Streamed):
     """Every rank reads all of the stream, in one process, and collates its own slots."""
@@ -115,8 +126,9 @@ class Whole(Streamed):
         task = epoch, layout, request.start, marks.get(0), top, request.probes
         is_checked = not marks
         for piece in request.load(itertools.chain([task], itertools.repeat(None))):
-            slots, loaded, mark, has_other_samples, end = piece
-            if not is_checked and any(layout.gather(has_other_samples)):
+            loaded, progress = piece
+            slots, mark, end = progress.slots, progress.mark, progress.end
+            if not is_checked and any(layout.gather(progress.has_other_samples)):
                 request.on_other_samples()
             if end is not None and request.workers:
                 # The next epoch goes on from there, as it does without workers.
@@ -142,9 +154,8 @@ class Whole(Streamed):
             loaded = [self._collate(epoch, number in epoch.recorded, None, it) for it in own]
             is_last = len(step) < layout.slots or (number + 1) * layout.slots == layout.limit
             end = self._state() if is_last and not has_ended else None
-            yield Piece(
-                (len(step), loaded, step and step[0].mark, shard.has_other_samples, end), probe
-            )
+            mark = step[0].mark if step else None
+            yield Piece((loaded, _Progress(len(step), mark, shard.has_other_samples, end)), probe)
             probe, has_ended = [], has_ended or is_last
 
 
@@ -278,4 +289,4 @@ def _marks_in(request: Request, kind: str) -> tuple[dict[str, Any], dict[int, Ma
     if not is_of_epoch or found["step"] > request.start:
         return {}, {}
     states, marks = found["states"] or {}, found["marks"].items()
-    return found, {shard: Mark._make([*it, states.get(str(shard))]) for shard, it in marks}
+    return found, {shard: Mark(*[*it, states.get(str(shard))]) for shard, it in marks}

@@ -17,7 +17,7 @@ from seedbank.torch._step import accelerated
 from seedbank.torch._step.stepper import Stepper
 from seedbank.torch._step.updates import Updates
 from seedbank.torch._sum.fixed_sum import FixedSum
-from seedbank.torch._sum.models import sync_batch_norm_caveat
+from seedbank.torch._sum.models import caveat_of
 
 _NO_PASS = Pass(0, is_spare=True, is_first=True, is_last=True)
 
@@ -80,7 +80,7 @@ class GradientSum:
 
     def _check(self, step: Step) -> None:
         layout = self._sum.layout
-        if not self._has_looked and (caveat := sync_batch_norm_caveat(self._model)):
+        if not self._has_looked and (caveat := caveat_of(self._model)):
             step.exactness.breach(caveat, is_rank_zero=layout.member == 0)
         self._has_looked = True
         if list(step.batches) != list(layout.share(step.slots)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -48,6 +48,7 @@ class Stepper:
         self._sum = fixed_sum
         self._note_rank_dependence = note_rank_dependence
         self._keying = keying
+        self._switched = [] if model is None else _kernels.with_own_switch(model)
         self._collectives = self._in_evaluation = None
         if fixed_sum and fixed_sum.ranks.count > 1:
             can_follow = not unwrapped(model)[1]
@@ -86,7 +87,8 @@ class Stepper:
         is_recorded = (
             recorder.begin_pass(step, current, batch) if recorder else not current.is_spare
         )
-        self.enter(deterministic_in(step.scope(current.slot, audit=is_recorded), step.exactness))
+        scope = step.scope(current.slot, audit=is_recorded)
+        self.enter(deterministic_in(scope, step.exactness, self._switched))
 
     @contextlib.contextmanager
     def summing(self, step: Step, current: Pass, *, has_backward: bool = True) -> Iterator[None]:
@@ -152,7 +154,9 @@ class Stepper:
 
 
 @contextlib.contextmanager
-def deterministic_in(scope: Context, exactness: Exactness) -> Iterator[None]:
+def deterministic_in(
+    scope: Context, exactness: Exactness, switched: Sequence[Any] = ()
+) -> Iterator[None]:
     """Runs a block in a scope, with deterministic kernels."""
-    with _kernels.deterministic(exactness), scope:
+    with _kernels.deterministic(exactness, switched), scope:
         yield

@@ -114,8 +114,8 @@ class FixedSum:
             raise _left_to_ddp(f"DDP has the communication hook {name}, which would not be called")
 
     def _make_room(self, current: Pass) -> None:
-        if current.is_first and not current.is_last:
-            self._room.begin_step()
+        if current.is_first:
+            self._room.begin_step(has_more_passes=not current.is_last)
         elif self._sharded:
             # FSDP keeps a gradient of its own beside ours.
             self._room.make(self._sharded.trees(), keeps_latest=False)

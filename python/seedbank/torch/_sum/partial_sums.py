@@ -15,7 +15,7 @@ from seedbank._base.tree import Tree
 from seedbank.torch import _devices
 
 _GROWTH = 4 / 3
-"""A pass may need this many times the memory of any step so far, as with longer rows."""
+"""A pass may need this many times the memory of any so far, as with longer rows."""
 _USABLE = 0.9
 """The fraction of a device's memory to count on, since an allocator cannot fill all of it."""
 
@@ -56,20 +56,17 @@ def new_tree() -> Tree[PartialSum]:
 
 
 class Room:
-    """Makes room on the devices for the next pass, by parking partial sums on the host.
-
-    It judges what a pass may need by torch's memory statistics, which it leaves as they are.
-    """
+    """Makes room on the devices for the next pass, by parking partial sums on the host."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._devices: set[Any] = set()
-        self._resting: dict[Any, int] = {}
-        """Holds the bytes that each device had allocated when the step began."""
+        self._gauges: dict[Any, _Gauge] = {}
 
-    def begin_step(self) -> None:
-        self._devices |= {it.device for it in self._model.parameters()}
-        self._resting = {it: usage.now for it in self._devices if (usage := _devices.usage(it))}
+    def begin_step(self, *, has_more_passes: bool) -> None:
+        if has_more_passes:
+            self._watch(it.device for it in self._model.parameters())
+        for gauge in self._gauges.values():
+            gauge.begin_pass(is_first=True)
 
     def make(self, trees: Iterable[Tree[PartialSum]], *, keeps_latest: bool) -> None:
         """Parks partial sums until a pass fits. With `keeps_latest`, each tree's newest stays."""
@@ -77,10 +74,51 @@ class Room:
         held = (it for tree in trees for it in enumerate(tree.subtrees[: -keeps_latest or None]))
         waiting = [it for _, (_, it) in sorted(held, key=lambda it: it[0])]
         # Where parameters are offloaded, their gradients are added elsewhere.
-        self._devices |= {it.device for each in waiting for it in each.tensors.values()}
-        for device in self._devices if waiting else ():
-            if usage := _devices.usage(device):
-                needed = usage.now + _GROWTH * (usage.peak - self._resting.get(device, 0))
-                lacking = needed - _USABLE * _devices.capacity(device)
-                for partial_sum in waiting:
-                    lacking -= partial_sum.park(device) if lacking > 0 else 0
+        self._watch(it.device for each in waiting for it in each.tensors.values())
+        for device, gauge in self._gauges.items():
+            gauge.end_pass()
+            lacking = gauge.lacking() if waiting else 0
+            for partial_sum in waiting:
+                lacking -= partial_sum.park(device) if lacking > 0 else 0
+            gauge.begin_pass(is_first=False)
+
+    def _watch(self, devices: Iterable[Any]) -> None:
+        new = set(devices) - set(self._gauges)
+        self._gauges |= {it: _Gauge(it) for it in new if _devices.usage(it)}
+
+
+class _Gauge:
+    """Finds how much memory a pass needs on one device.
+
+    torch keeps one peak for the process, which may be that of loading or of an evaluation, and which
+    users log. It is reset before each pass only once it has made the device seem short of room.
+    """
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._start = self._usage()
+        self._resting = 0
+        self._largest = 0
+        """It is the most that a pass is known to have added."""
+        self._resets = False
+
+    def begin_pass(self, *, is_first: bool) -> None:
+        if self._resets:
+            _devices.reset_peak(self._device)
+        self._start = self._usage()
+        self._resting = self._start.now if is_first else self._resting
+
+    def end_pass(self) -> None:
+        if (peak := self._usage().peak) > self._start.peak:
+            self._largest = max(self._largest, peak - self._start.now)
+
+    def lacking(self) -> float:
+        """Returns the bytes by which the next pass may not fit."""
+        now, peak = self._usage()
+        needed = self._largest if self._resets else peak - self._resting
+        lacking = now + _GROWTH * needed - _USABLE * _devices.capacity(self._device)
+        self._resets |= lacking > 0
+        return lacking
+
+    def _usage(self) -> _devices.Usage:
+        return _devices.usage(self._device) or _devices.Usage(0, 0)

@@ -11,11 +11,9 @@ import torch
 import torch.distributed as dist
 
 from seedbank._base import world
-from seedbank.torch import _devices
+from seedbank.torch import _hosts
 from seedbank.torch._records.words import as_bytes
-from seedbank.torch._shards import local
 from seedbank.torch._sum import bits
-from seedbank.torch._sum.hosts import Hosts
 
 
 class Ranks:
@@ -47,7 +45,7 @@ class Ranks:
 
     def largest(self, numbers: list[int]) -> list[int]:
         """Returns the maximum of each number over the ranks."""
-        return self._hosts.largest(numbers) if self.count > 1 else numbers
+        return self._channel.largest(numbers) if self.count > 1 else numbers
 
     def broadcast(self, value: Any) -> Any:
         """Returns rank 0's value. Its tensors go in one message that need not leave the device."""
@@ -56,7 +54,7 @@ class Ranks:
         described, size = self.largest([len(description), sum(map(len, parts))])
         if not described:
             return None
-        description = self._hosts.gather(description, [described] + [0] * (self.count - 1))[0]
+        description = self._channel.gather(description, [described] + [0] * (self.count - 1))[0]
         message = torch.cat(parts) if parts else self._empty(size)
         if size:
             self.copy_first(message)
@@ -67,7 +65,7 @@ class Ranks:
         description, parts = self._packed(value)
         own = [len(description) * (it == self.own) for it in range(self.count)]
         *lengths, size = self.largest([*own, sum(map(len, parts))])
-        descriptions = self._hosts.gather(description, lengths)
+        descriptions = self._channel.gather(description, lengths)
         messages = self._empty(self.count, size)
         if size:
             padded = torch.cat([*parts, self._empty(size - sum(map(len, parts)))])
@@ -75,10 +73,8 @@ class Ranks:
         return [_Unpacker(*it).unpack() for it in zip(descriptions, messages)]
 
     @functools.cached_property
-    def _hosts(self) -> Hosts:
-        is_host = not self._device or self._device == "cpu"
-        is_host = is_host and _devices.is_on_host(local(next(self._model.parameters())))
-        return Hosts(self.group, self.device, is_host=is_host)
+    def _channel(self) -> _hosts.Hosts:
+        return _hosts.of(self.group, self.device)
 
     def _empty(self, *shape: int) -> Any:
         return torch.empty(shape, dtype=torch.uint8, device=self.device)

@@ -25,13 +25,13 @@ from seedbank.torch._sum.partial_sums import PartialSum, new_tree
 def why_not_shard_summable(model: Any) -> str | None:
     """Returns why an FSDP2 model's gradients cannot be added in a fixed order, or None."""
     if not hasattr(fsdp_modules(model)[0], "set_custom_reduce_scatter"):
-        return "this version of torch is too old, since its FSDP has no set_custom_reduce_scatter"
+        return "this torch's FSDP has no set_custom_reduce_scatter; upgrade torch"
     trained = [(name, it) for name, it in _sharded_parameters(model) if it.requires_grad]
     for name, parameter in trained:
         if not is_dtensor(parameter):
-            return f"FSDP shards the model, but not {name}"
+            return f"FSDP shards the model, but not {name}; call fully_shard on the whole model too"
         if parameter.device_mesh.ndim > 1 or parameter.device_mesh != trained[0][1].device_mesh:
-            return f"{name} is replicated or split in other ways beside FSDP's sharding"
+            return f"{name} is replicated or split in other ways beside FSDP's sharding; shard all of the model on one mesh of one dimension"
     return None
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
 
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
     """Calls `action` with the module: now, or before its first import returns."""
-    if module := sys.modules.get(name):
-        action(module)
+    if sys.modules.get(name):
+        action(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Finder(name, action))
 
@@ -26,9 +28,7 @@ class _Finder:
         self._action = action
         self._is_asking = False
 
-    def find_spec(
-        self, name: str, path: Any = None, target: Any = None
-    ) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != self._name or self._is_asking:
             return None
         self._is_asking = True

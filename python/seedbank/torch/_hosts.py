@@ -6,28 +6,50 @@ Through the devices, they would come only once those had worked off all that is 
 from __future__ import annotations
 
 import datetime
+import pickle
 import secrets
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from seedbank._base import world
 from seedbank._base.log import tell
+from seedbank.torch import _devices
 
 _MOST_RANKS = 128
 """Larger groups go through the devices, since Gloo connects every pair of ranks."""
 _TO_CONNECT = datetime.timedelta(seconds=20)
 
+_of_group: weakref.WeakKeyDictionary[Any, Hosts] = weakref.WeakKeyDictionary()
+
+
+def of(group: Any = None, device: Any = None) -> Hosts:
+    """Returns the channel of a group, or of all ranks. Every rank must call it.
+
+    `device` is where the group's messages must be, if not on the current one.
+    """
+    group = group or dist.group.WORLD
+    if group not in _of_group:
+        if not device:
+            is_gloo = "gloo" in world.ready().get_backend(group)
+            device = "cpu" if is_gloo else torch.accelerator.current_accelerator() or "cpu"
+        _of_group[group] = Hosts(group, device)
+    return _of_group[group]
+
 
 class Hosts:
     """Exchanges small values over Gloo, or through the devices where the hosts cannot connect.
 
-    Every rank makes one, and every rank must make each call.
+    Every rank must make each call.
     """
 
-    def __init__(self, group: Any, device: Any, *, is_host: bool) -> None:
-        self._group, self._device = group or dist.group.WORLD, device
+    def __init__(self, group: Any, device: Any) -> None:
+        # A group that the user destroys must close its connections then.
+        self._weak_group, self._device = weakref.ref(group), device
         self._gloo: Any = None
+        is_host = _devices.is_on_host(torch.empty(0, device=device))
         if not is_host and self._group.size() <= _MOST_RANKS and dist.is_gloo_available():
             self._connect()
 
@@ -54,6 +76,16 @@ class Hosts:
             dist.all_gather_into_tensor(there.view(-1), own.to(self._device), self._group)
             rows = there.cpu()
         return [row[:length].tobytes() for row, length in zip(rows.numpy(), lengths)]
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Returns every rank's value. Any tensor in it must be on the host."""
+        message, own = pickle.dumps(value), self._group.rank()
+        lengths = self.largest([len(message) * (it == own) for it in range(self._group.size())])
+        return [*map(pickle.loads, self.gather(message, lengths))]
+
+    @property
+    def _group(self) -> Any:
+        return self._weak_group()
 
     def _connect(self) -> None:
         group, failure = self._group, None

@@ -1,0 +1,2 @@
+def length(completions, **_):
+    return [float(len(it.encode())) for it in completions]
