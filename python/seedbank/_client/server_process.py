@@ -11,7 +11,6 @@ import threading
 import time
 from pathlib import Path
 
-from seedbank import _native
 from seedbank._client import damage
 from seedbank._client.job_keys import JobKeys
 from seedbank.errors import OUTAGES, UnavailableError
@@ -103,7 +102,12 @@ class ServerProcess:
             if self.keys:
                 flags += self.keys.write(Path(private))
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"import {__name__} as it; it.serve({os.getpid()})", *flags],
+                [
+                    sys.executable,
+                    "-c",
+                    f"import _seedbank_command as it; it.serve({os.getpid()})",
+                    *flags,
+                ],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -158,16 +162,3 @@ class ServerProcess:
         OUTAGES[self._address] = cause
         with contextlib.suppress(OSError):
             (self._folder / _CUT_SHORT).touch()
-
-
-def serve(parent: int) -> None:
-    """Runs the server in the child process, and exits when `parent` has gone."""
-
-    def end_with_parent() -> None:
-        # A pipe would be held open by the parent's forks, and PDEATHSIG follows a thread.
-        while os.getppid() == parent:
-            time.sleep(0.05)
-        os._exit(0)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    sys.exit(_native.cli(["seedbank", "serve", *sys.argv[1:]], site=""))

@@ -10,6 +10,7 @@ import contextlib
 import dis
 import functools
 import itertools
+import logging
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,7 +22,7 @@ from seedbank._local.libraries import Local
 from seedbank._native import Derived
 
 _DEEPEST, _WIDEST, _MOST_OBJECTS = 10, 1024, 50_000
-_ENDS = str, bytes, int, float, type(None), type, types.ModuleType
+_ENDS = str, bytes, int, float, type(None), type, types.ModuleType, logging.Logger
 _COUNTER = re.compile(r"_*(cur(rent)?_)?epoch(_?(count(er)?|idx|index|num(ber)?))?")
 
 Derive = Callable[[str], Derived]

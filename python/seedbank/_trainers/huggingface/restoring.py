@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from seedbank._base import world
 from seedbank._base.exactness import Exactness
 from seedbank._trainers.dry_run import DryRun
@@ -16,7 +18,7 @@ from seedbank._trainers.folder import best
 from seedbank._trainers.folder.checkpoints import Checkpoints
 from seedbank._trainers.huggingface import format, saving
 from seedbank._trainers.optimizers import keeping_dtypes
-from seedbank._trainers.overriding import wrapped
+from seedbank._trainers.overriding import overridden, wrapped
 from seedbank._trainers.resume import Resume
 from seedbank.errors import CheckpointError, NotFoundError
 
@@ -64,7 +66,9 @@ class Restoring:
         def uncast(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
             return load(*arguments, **keywords | {"autocast_adapter_dtype": False})
 
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+        model = self._trainer.accelerator.unwrap_model(
+            self._trainer.model, keep_torch_compile=False
+        )
         load = getattr(model, "load_adapter", None)
         casts = load and "autocast_adapter_dtype" in inspect.signature(load).parameters
         with wrapped(model, load_adapter=uncast) if casts else contextlib.nullcontext():
@@ -72,7 +76,13 @@ class Restoring:
 
     def _load_optimizer_and_scheduler(self, stock: Callable[[Any], None], checkpoint: Any) -> None:
         saved, self._has_loaded = self.resume.saved if self.resume else None, True
-        with keeping_dtypes([self._trainer.optimizer], self._trainer.model, saved):
+        args = self._trainer.args
+        # Some releases would load to `cpu:0` on several ranks, which torch refuses.
+        device = torch.device("cpu") if args.device.type == "cpu" else args.device
+        with (
+            overridden(args, _setup_devices=device),
+            keeping_dtypes([self._trainer.optimizer], self._trainer.model, saved),
+        ):
             stock(checkpoint)
 
     def _load_callback_state(self, stock: Callable[[], None]) -> None:
