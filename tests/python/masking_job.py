@@ -70,10 +70,6 @@ class Crash(TrainerCallback):
 
 
 if __name__ == "__main__":
-    # On several CPU ranks the oldest stock Trainer loads onto "cpu:0", which torch does not know.
-    torch.serialization.register_package(
-        9, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
-    )
     folder, accumulation, fate = sys.argv[1:]
     trainer = make(folder, int(accumulation), dataloader_num_workers=int(fate == "crash"))
     if fate == "crash":

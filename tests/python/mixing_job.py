@@ -89,17 +89,16 @@ class Crash(lightning.Callback):
 
 
 if __name__ == "__main__":
-    folder, devices, fate, strategy = sys.argv[1:]
+    folder, devices, fate, strategy, *kind = sys.argv[1:]
     trainer = make(
         folder,
         1,
         int(devices),
         saves={"every_n_train_steps": 3},
         callbacks=[Crash()] if fate == "crash" else [],
-        global_batch_size=12,
         strategy=strategy,
+        **{"kind": lightning.Trainer} if kind else {"global_batch_size": 12},
     )
-    model, checkpoint = Model(), f"{folder}/step=6.ckpt" if fate == "resume" else None
-    trainer.fit(model, loader(), ckpt_path=checkpoint)
+    trainer.fit(model := Model(), loader())
     if trainer.is_global_zero:
         torch.save(list(model.parameters()), f"{folder}/weights.pt")

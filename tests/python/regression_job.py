@@ -85,6 +85,8 @@ if __name__ == "__main__":
     folder, options = sys.argv[1], json.loads(sys.argv[2])
     if options.pop("forgetful", False):
         options |= FORGETFUL
+    if options.pop("stock", False):
+        options |= {"kind": transformers.Trainer, "ours": {}}
     if pause := options.pop("pause", 0):
         options["callbacks"] = [on("on_step_end", lambda _: time.sleep(pause))]
     weights = train(folder, True, **options)

@@ -6,15 +6,19 @@ import ctypes
 import hashlib
 import os
 
+import datasets
 import lightning
 import numpy as np
 import pytest
+import regression_job
 import torch
 import torch.distributed as dist
 import transformers
+from datasets.distributed import split_dataset_by_node
 from harness import eventually
 from played_gpu import STREAM, Gpu, Memory, Meter
 from ranks import agreed, assert_one, digest, on_ranks, with_log
+from regression_job import on
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.fsdp import fully_shard
@@ -249,7 +253,7 @@ WIDTH, LAYERS = 64, 16
 GRADIENT = 4 * WIDTH * WIDTH * LAYERS
 
 
-def peak_and_bits(slots, capacity, *, is_ours=True, sharded=False):
+def peak_and_bits(slots, capacity, *, is_ours=True, sharded=False, earlier_peak=0):
     exchange._BUCKET_BYTES = 0
     with STREAMS.scope("init"):
         model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
@@ -261,14 +265,16 @@ def peak_and_bits(slots, capacity, *, is_ours=True, sharded=False):
     steps = list(STREAMS.loader(rows, 16, slots=slots, sharded=sharded))
     batches = [it for step in steps for it in step.batches.values()]
     with Memory(capacity, [*batches, *model.parameters()]) as memory:
+        memory.peak, sent = earlier_peak, []
         for step in steps:
+            sent.append(memory.sent_to_host)
             model.zero_grad()
             # Gloo's threads let go of the last step's tensors in their own time.
             eventually(lambda: sharded or memory.now < GRADIENT // 2, patience=10)
             for batch in gradients.over(step) if is_ours else step.batches.values():
                 (model if sharded or batch[0, 0] > 1 else model[:-1])(batch).sum().backward()
     whole = (it.grad.full_tensor() if sharded else it.grad for it in model.parameters())
-    return memory.highest, memory.sent_to_host, digest(whole)
+    return memory.highest, memory.sent_to_host - sent[-1], digest(whole)
 
 
 @pytest.mark.parametrize(("ranks", "slots"), [(1, 16), (1, 23), (3, 47)])
@@ -285,6 +291,39 @@ def test_a_device_that_is_short_of_room_holds_one_more_gradient_with_the_same_bi
         assert short[0] <= room < ample[0]
         assert ample[1] < GRADIENT < short[1]
         assert short[2] == ample[2]
+
+
+def test_an_earlier_peak_does_not_keep_the_sums_on_the_host(driver):
+    def work():
+        Gpu(driver)
+        return peak_and_bits(16, 20 * GRADIENT, earlier_peak=14 * GRADIENT)[1]
+
+    assert agreed(1, work) < GRADIENT // LAYERS
+
+
+@pytest.mark.parametrize("is_summed", [True, False])
+def test_no_step_sends_objects_through_the_devices(driver, tmp_path, is_summed):
+    def work():
+        def forbid(_):
+            dist.all_gather_object = dist.broadcast_object_list = None
+
+        def allow(_):
+            dist.all_gather_object, dist.broadcast_object_list = stock
+
+        Gpu(driver)
+        stock = dist.all_gather_object, dist.broadcast_object_list
+        stream = datasets.Dataset.from_list(regression_job.rows()).to_iterable_dataset(6)
+        return regression_job.train(
+            tmp_path,
+            data=stream.with_format("torch"),
+            ours={"global_batch_size": 12, "split": split_dataset_by_node, "fixed_sum": is_summed},
+            callbacks=[on("on_step_begin", forbid, 1), on("on_step_begin", allow, 3)],
+            max_steps=4,
+            save_steps=9,
+            enable_jit_checkpoint=True,
+        )
+
+    agreed(3, work)
 
 
 def test_shards_of_partial_sums_wait_on_the_host_too():

@@ -42,9 +42,9 @@ def files(folder):
     return {it: it.read_bytes() for it in folder.rglob("*") if it.is_file()}
 
 
-def test_check_passes_an_exact_job_on_other_ranks_and_leaves_nothing(shell, tmp_path):
-    then = shlex.quote(regression("out", 3))
-    report = outcome(shell, f"check --then {then} -- {regression('out')}", 0)
+def test_check_passes_a_stock_job_on_other_ranks_and_leaves_nothing(shell, tmp_path):
+    then, job = shlex.quote(regression("out", 3, stock=True)), regression("out", stock=True)
+    report = outcome(shell, f"check --global-batch-size 12 --then {then} -- {job}", 0)
     assert "weights in 3 steps" in report["summary"] and not report.get("unreached")
     assert not (tmp_path / "out").exists() and not list(tmp_path.glob("tmp/seedbank-*"))
 
@@ -88,8 +88,8 @@ def test_check_runs_lightning(shell, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_command_without_our_trainer_is_told_so(shell):
-    shell.assert_fails("check -- true", "never started the Trainer of seedbank")
+def test_a_command_without_a_trainer_is_told_so(shell):
+    shell.assert_fails("check -- true", "never started a Hugging Face or Lightning trainer")
     shell.assert_fails("check -- no-such-program", "cannot run no-such-program")
     shell.assert_fails("replay nowhere --step 1 -- true", "there is no folder nowhere")
 
@@ -97,7 +97,8 @@ def test_a_command_without_our_trainer_is_told_so(shell):
 def test_replay_repeats_the_steps_since_the_nearest_checkpoint(shell, tmp_path):
     agreed(3, lambda: train(tmp_path / "out"))
     before = files(tmp_path / "out")
-    report = outcome(shell, f"replay out --step 7 -- {regression('out')}", 0)
+    stock = f"--global-batch-size 12 -- {regression('out', stock=True)}"
+    report = outcome(shell, f"replay out --step 7 {stock}", 0)
     assert "weights in 2 steps" in report["summary"]
     report = outcome(shell, f"replay out --step 1 -- {regression('out', max_grad_norm=0.01)}", 1)
     assert (report["cause"], report["step"]) == ("weights", "0")
@@ -108,5 +109,7 @@ def test_replay_repeats_the_steps_since_the_nearest_checkpoint(shell, tmp_path):
 def test_replay_finds_lightnings_checkpoints(shell, tmp_path):
     agreed(3, lambda: weights(tmp_path / "out", saves={"every_n_train_steps": 3}))
     before = files(tmp_path / "out")
-    report = outcome(shell, f"replay out --step 8 -- {mixing('out', 1)}", 0)
+    report = outcome(
+        shell, f"replay out --step 8 --global-batch-size 12 -- {mixing('out', 1)} stock", 0
+    )
     assert "weights in 3 steps" in report["summary"] and files(tmp_path / "out") == before

@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from liger_kernel.transformers import apply_liger_kernel_to_qwen3_moe
 from mixing_job import Model
 from ranks import agreed, on_ranks, refusal
 from regression_job import Net, make, train
@@ -87,6 +89,48 @@ def test_an_operation_that_cannot_repeat_itself_is_named(tmp_path, job, is_backw
 
     said = refusal(1, lambda: job(tmp_path, act))
     assert said.startswith("put_ is nondeterministic") and "exact=False" in said
+
+
+def test_a_token_loss_over_transposed_logits_is_told_to_flatten_them(tmp_path):
+    def as_on_cuda(*_):
+        raise RuntimeError(
+            "nll_loss2d_forward_out_cuda_template does not have a deterministic implementation"
+        )
+
+    assert "flatten the loss's logits" in refusal(1, lambda: loop(tmp_path, as_on_cuda))
+
+
+TEXTS = [{"input_ids": it, "labels": it} for it in torch.arange(48).view(12, 4) % 31]
+SIZES = {"vocab_size": 32, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+def test_modernbert_asks_for_deterministic_attention_in_a_pass(tmp_path):
+    def work():
+        asked = set()
+
+        def attend(module, *arguments, deterministic, **keywords):
+            asked.add(deterministic)
+            return transformers.AttentionInterface()["sdpa"](module, *arguments, **keywords)
+
+        transformers.AttentionInterface.register("noting", attend)
+        config = transformers.ModernBertConfig(
+            **SIZES, pad_token_id=0, attn_implementation="noting"
+        )
+        model = transformers.ModernBertForMaskedLM(config)
+        train(tmp_path, model=lambda: model, data=TEXTS, max_steps=1)
+        return asked, model.model.layers[0].attn.deterministic_flash_attn
+
+    assert agreed(1, work) == ({True}, False)
+
+
+def test_ligers_experts_are_refused(tmp_path):
+    def mixture():
+        config = transformers.Qwen3MoeConfig(**SIZES, num_experts=8, moe_intermediate_size=8)
+        apply_liger_kernel_to_qwen3_moe(model=(model := transformers.Qwen3MoeForCausalLM(config)))
+        return model
+
+    said = refusal(1, lambda: train(tmp_path, model=mixture, data=TEXTS))
+    assert "mlp.experts has a kernel of Liger's" in said and '"swiglu": False' in said
 
 
 def test_a_gradient_in_memory_that_the_next_pass_reuses_is_copied():

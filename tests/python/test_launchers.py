@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from harness import ROOT, eventually
 from ranks import agreed, digest, free_port
@@ -74,10 +75,25 @@ def test_trls_dpo_is_exact_after_a_sigterm_and_a_resize(tmp_path):
 def test_lightning_under_its_own_launchers(tmp_path):
     job = HERE / "mixing_job.py"
     assert launch(job, tmp_path / "one", 1, "finish", "auto")
-    assert not launch(job, tmp_path / "broken", 2, "crash", "ddp_spawn")
+    under_exec = (
+        "-m",
+        "seedbank",
+        "exec",
+        "--global-batch-size=12",
+        "--resume",
+        "--",
+        sys.executable,
+    )
+    assert not launch(*under_exec, job, tmp_path / "broken", 2, "crash", "ddp_spawn", "stock")
     assert sorted(it.stem for it in tmp_path.glob("broken/*.ckpt")) == ["step=3", "step=6"]
-    assert launch(job, tmp_path / "broken", 3, "resume", "ddp")
+    resumed = launch(*under_exec, job, tmp_path / "broken", 3, "finish", "ddp", "stock")
+    assert "resume at step 6 is verified" in resumed and "never started" not in resumed
     assert_same_weights(tmp_path / "one", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("recipe", ["trl-sft", "sentence-transformers"])
+def test_a_real_tool_is_exact_under_exec(recipe):
+    assert f"{recipe} is exact" in launch(ROOT / "tests/recipes/run", recipe)
 
 
 def test_a_resnet_under_lightnings_command_line(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,12 @@ def test_the_snippets_run_twice(server, tmp_path):
     def shell(text):
         return output_of("bash", "-ec", text.replace("127.0.0.1:50051", server.endpoint))
 
+    # A folder of the model's name comes before the Hub.
+    runpy.run_path(ROOT / "tests/recipes/jobs/toys.py")["write_model"](
+        tmp_path / "distilbert/distilgpt2"
+    )
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment |= {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     for language, text in BLOCKS * 2:
         if text.startswith(("cargo ", "pip ", "tests/python/run")):
             # These have run before any test can.
@@ -47,3 +54,4 @@ def test_the_snippets_run_twice(server, tmp_path):
             assert printed.startswith("dropout is at offset 0,")
         else:
             assert language == "text"
+    assert (tmp_path / "sft/checkpoint-6/seedbank.json").exists()

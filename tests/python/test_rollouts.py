@@ -87,10 +87,25 @@ def test_the_gradient_is_the_stock_trainers_for_the_same_rollouts(tmp_path):
         ({"per_device_train_batch_size": 2}, "whole groups of 4"),
         ({"num_iterations": 2}, "one step at a time"),
         ({"scale_rewards": "batch"}, "scale_rewards"),
+        ({"use_transformers_continuous_batching": True}, "seeds its draws by the rank"),
     ],
 )
 def test_a_layout_that_cannot_be_exact_is_refused(tmp_path, options, cause):
     assert cause in refusal(2, lambda: train(tmp_path, ours={}, **options))
+
+
+def test_rollouts_and_rewards_have_deterministic_kernels(tmp_path):
+    def work():
+        def note(*_):
+            seen.add(torch.are_deterministic_algorithms_enabled())
+
+        seen = set()
+        trainer = make(tmp_path, lambda **it: note() or by_length(**it), max_steps=1)
+        trainer.model.model.norm.register_forward_hook(note)
+        trainer.train()
+        return seen
+
+    assert agreed(1, work) == {True}
 
 
 def test_the_loss_of_an_evaluation_does_not_depend_on_the_ranks(tmp_path):

@@ -315,3 +315,26 @@ def test_a_field_that_the_collator_drops_may_differ_on_a_resume():
 
     steps, states = read(Stamped(), split=None)
     assert_resumes(Stamped, steps, states, [2], split=None)
+
+
+@pytest.mark.parametrize("split", [None, lambda it, *_: type(it)()], ids=["whole", "split"])
+def test_pinning_takes_the_batches_and_passes_a_streams_state_by(split):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([1.0] * 8)
+
+        def state_dict(self):
+            return {"place": (torch.tensor(7), 0)}
+
+        def load_state_dict(self, state):
+            pass
+
+    def work():
+        pinned = []
+        torch.accelerator.is_available = lambda: True
+        torch.accelerator.current_accelerator = lambda **_: torch.device("cuda")
+        torch.Tensor.pin_memory = lambda it: pinned.append(it.tolist()) or it
+        list(seedbank.Streams(1).loader(Stream(), 2, slots=2, split=split, pin_memory=True))
+        return [1, 1] in pinned, 7 in pinned
+
+    assert agreed(1, work) == (True, False)

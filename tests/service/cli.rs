@@ -232,3 +232,13 @@ fn a_file_that_is_too_large_or_quotes_its_version_is_told_so() {
         server.cli(&format!("{command} inspect quoted.json")).assert_fails(2, "format_version");
     }
 }
+
+#[test]
+fn exec_brings_its_own_sitecustomize_and_cleans_up_after_the_command() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"test -s "${PYTHONPATH%%:*}/sitecustomize.py" && exit 7"#;
+    let mut command = seedbank(folder.path(), "exec --scratch . -- /bin/sh -c");
+    let command = command.arg(script).env("PATH", "/usr/bin:/bin");
+    Output::of(command).assert_fails(7, "never started a Hugging Face or Lightning trainer");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}

@@ -121,14 +121,9 @@ class _Batches(Source):
 
     def __getitem__(self, task: tuple[Epoch, int, Sequence[Any]]) -> Any:
         epoch, number, indices = task
-
-        def load() -> Any:
-            read_all = getattr(self.dataset, "__getitems__", None)
-            return self.collate(
-                read_all(indices) if read_all else [self.dataset[it] for it in indices]
-            )
-
-        return self.load_keyed(self._held, epoch, [number], load)
+        return self.load_keyed(
+            self._held, epoch, [number], lambda: self.collate(self.samples_at(indices))
+        )
 
 
 def is_stream(loader: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -68,8 +69,8 @@ class Loading:
         """Returns a loader as it was before Accelerate split it among the ranks."""
         return next((plain for it, plain in self._plain.items() if it is loader), loader)
 
-    def _get_train_dataloader(self, stock: Callable[[], Any]) -> Any:
-        trainer = self._trainer
+    def _get_train_dataloader(self, make: Callable[..., Any], *more: Any, **keywords: Any) -> Any:
+        trainer, stock = self._trainer, functools.partial(make, *more, **keywords)
         if not rollouts.generates(trainer):
             return stock()
         size = trainer._train_batch_size

@@ -101,14 +101,14 @@ class Fits:
     def _ready_to_resume(self, named: object) -> Iterator[None]:
         """Gives the checkpoints a folder in which a restart finds them, if the command resumes."""
         trainer = self._trainer
-        is_tuning = any(getattr(it, "_early_exit", False) for it in trainer.callbacks)
         savers = [it for it in trainer.checkpoint_callbacks if hasattr(it, "dirpath")]
         is_named = named or trainer._checkpoint_connector._user_managed
-        self._takes_last = bool(savers) and exec.resumes() and not (is_named or is_tuning)
-        savers = savers if self._takes_last else []
-        for saver in savers:
+        self._takes_last = (
+            bool(savers) and exec.resumes() and not (is_named or saving.is_tuning(trainer))
+        )
+        for saver in savers if exec.resumes() else ():
             saver.dirpath = saver.dirpath or self._fixed_folder()
-        with exec.resuming_in(it.dirpath for it in savers):
+        with exec.resuming_in(it.dirpath for it in savers if self._takes_last):
             yield
 
     def _fixed_folder(self) -> str:

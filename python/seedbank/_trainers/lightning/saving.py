@@ -18,8 +18,14 @@ def is_local(path: object) -> bool:
     return isinstance(path, str | os.PathLike) and "://" not in str(path)
 
 
+def is_tuning(trainer: Any) -> bool:
+    return any(getattr(it, "_early_exit", False) for it in trainer.callbacks)
+
+
 def folders_of(pl: Any, trainer: Any) -> list[Any]:
-    """Lists where the trainer's callbacks save."""
+    """Lists where the trainer's callbacks save. The Tuner's fit saves nothing, and is no new job."""
+    if is_tuning(trainer):
+        return []
     savers = (it for it in trainer.callbacks if isinstance(it, pl.callbacks.Checkpoint))
     return [it.dirpath for it in savers if getattr(it, "dirpath", None)]
 

@@ -130,9 +130,8 @@ class Indexed(Source):
 
     def _load(self, task: _Task) -> Loaded:
         def load() -> Loaded:
-            read_all, indices = getattr(self.dataset, "__getitems__", None), task.indices
-            samples = read_all(list(indices)) if read_all else [self.dataset[it] for it in indices]
-            return self.collated(task.step in task.epoch.recorded, indices, samples)
+            samples = self.samples_at(task.indices)
+            return self.collated(task.step in task.epoch.recorded, task.indices, samples)
 
         return self.load_keyed(self._held, task.epoch, [task.position], load)
 

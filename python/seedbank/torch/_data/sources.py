@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from seedbank import _native
 from seedbank._local import libraries
 from seedbank._local.held import Derive, HeldGenerators
@@ -175,6 +177,11 @@ class Source:
                 loaded = load()
             if len(held.awake) == awake:
                 return loaded
+
+    def samples_at(self, indices: Sequence[Any]) -> Any:
+        """Reads as torch's loader would. Axolotl replaces its fetcher, for rows of several samples."""
+        fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
+        return fetcher(self.dataset, True, lambda it: it, False).fetch(list(indices))
 
     def collated(self, is_recorded: bool, indices: Sequence[Any], samples: Any) -> Loaded:
         if is_recorded:
