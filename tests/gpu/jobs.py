@@ -30,8 +30,11 @@ PATIENCE = 200
 
 
 class Rows(torch.utils.data.Dataset):
+    def __init__(self, count=60):
+        self.count = count
+
     def __len__(self):
-        return 60
+        return self.count
 
     def __getitem__(self, index):
         # Attention's backward pass is split among blocks only if the rows are long.
@@ -39,7 +42,29 @@ class Rows(torch.utils.data.Dataset):
         return {"input_ids": ids, "labels": ids}
 
 
-def llama(variant):
+def shortened(rows):
+    """Collates them to a length that varies from batch to batch."""
+    ids = torch.stack([it["input_ids"] for it in rows])
+    ids = ids[:, : int(torch.randint(ids.shape[1] // 2, ids.shape[1], ()))].contiguous()
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def stream():
+    """Its state has tuples, which must come back as they were from a loader that pins memory."""
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"input_ids": [[it % 101] * 16 for it in range(210)]})
+    return rows.to_iterable_dataset(7).shuffle(1, buffer_size=4).with_format("torch")
+
+
+def model_for(variant):
+    if variant == "modernbert":
+        attention = "flash_attention_2" if DEVICE == "cuda" else "sdpa"
+        sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2}
+        config = transformers.ModernBertConfig(
+            vocab_size=101, pad_token_id=0, attn_implementation=attention, **sizes
+        )
+        return transformers.ModernBertForMaskedLM(config)
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
         vocab_size=101, num_hidden_layers=2, attention_dropout=0.1, use_cache=False, **sizes
@@ -50,11 +75,15 @@ def llama(variant):
     return model
 
 
-def hugging_face(variant, folder, reached):
-    class Steps(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, **_):
-            reached(state.global_step)
+class Steps(transformers.TrainerCallback):
+    def __init__(self, reached):
+        self.reached = reached
 
+    def on_step_begin(self, args, state, control, **_):
+        self.reached(state.global_step)
+
+
+def hugging_face(variant, folder, reached):
     transformers.set_seed(0)
     sharding = {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
     arguments = transformers.TrainingArguments(
@@ -68,13 +97,53 @@ def hugging_face(variant, folder, reached):
         fp16=variant == "fp16",
         torch_compile=variant == "compile",
         disable_tqdm=True,
+        eval_strategy="steps",
+        eval_steps=SAVE_EVERY,
+        per_device_eval_batch_size=2,
+        enable_jit_checkpoint=variant == "stream",
         **(sharding if variant == "fsdp" else {}),
     )
+    data = {"train_dataset": Rows()}
+    if variant == "stream":
+        from datasets.distributed import split_dataset_by_node
+
+        data = {"train_dataset": stream(), "split": split_dataset_by_node}
     trainer = seedbank.transformers.Trainer(
-        llama(variant),
+        model_for(variant),
         arguments,
-        train_dataset=Rows(),
-        callbacks=[Steps()],
+        shortened,
+        eval_dataset=Rows(7),
+        callbacks=[Steps(reached)],
+        global_batch_size=GLOBAL_BATCH,
+        **data,
+    )
+    trainer.train(resume_from_checkpoint=True)
+    return trainer.model
+
+
+def with_rollouts(variant, folder, reached):
+    """GRPO generates, rewards and runs its reference model before a step's passes."""
+    import datasets
+    import tokenizers
+    import trl
+
+    transformers.set_seed(0)
+    model_for(variant).save_pretrained(start := f"{folder}-{os.environ['RANK']}")
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"{it}": it for it in range(101)}, "0")
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    options = {"max_steps": STEPS, "save_steps": SAVE_EVERY, "use_cpu": DEVICE == "cpu"}
+    options |= {"per_device_train_batch_size": 2, "num_generations": 2, "beta": 0.1}
+    trainer = type("Ours", (seedbank.transformers.TrainerMixin, trl.GRPOTrainer), {})(
+        start,
+        lambda completions, **_: [float(len(it)) for it in completions],
+        trl.GRPOConfig(folder, max_completion_length=8, disable_tqdm=True, **options),
+        datasets.Dataset.from_dict({"prompt": [f"{it} " * (1 + it % 5) for it in range(2, 60)]}),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=core, pad_token="0", eos_token="1"
+        ),
+        callbacks=[Steps(reached)],
         global_batch_size=GLOBAL_BATCH,
     )
     trainer.train(resume_from_checkpoint=True)
@@ -93,12 +162,15 @@ def under_lightning(variant, folder, reached):
             self.log("loss", loss := self.model(**batch).loss)
             return loss
 
+        def validation_step(self, batch, _):
+            self.log("validated", self.model(**batch).loss, batch_size=2, sync_dist=True)
+
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
     lightning.seed_everything(0)
     module, ranks = Module(), int(os.environ["WORLD_SIZE"])
-    module.model = llama(variant)
+    module.model = model_for(variant)
     if variant == "compile":
         module.model.compile()
     seedbank.lightning.Trainer(
@@ -118,7 +190,8 @@ def under_lightning(variant, folder, reached):
         global_batch_size=GLOBAL_BATCH,
     ).fit(
         module,
-        torch.utils.data.DataLoader(Rows(), 2, shuffle=True),
+        torch.utils.data.DataLoader(Rows(), 2, shuffle=True, collate_fn=shortened),
+        torch.utils.data.DataLoader(Rows(7), 2, collate_fn=shortened),
         ckpt_path=max(Path(folder).glob("step=*"), default=None),
     )
     return module

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import seedbank
-from seedbank.torch import GradientSum
+from seedbank.torch import GradientSum, _devices
 from seedbank.torch._records import words
 from seedbank.torch._records.checksum import Checksum, checksums_of
 
@@ -93,3 +93,18 @@ def test_sixteen_slots_fit_in_cuda_memory_with_one_gradient_to_spare(limit_memor
     model.zero_grad()
     limit_memory(room)
     assert peak_and_checksum(GradientSum(model).over(step))[1] == expected
+
+
+def test_an_earlier_peak_on_cuda_does_not_keep_the_sums_on_the_host(limit_memory, monkeypatch):
+    with STREAMS.scope("init"):
+        model = nn.Linear(4096, 4096, bias=False).cuda()
+        steps = list(STREAMS.loader(torch.randn(16, 4096), slots=8))
+    limit_memory(room := 32 * model.weight.nbytes)
+    torch.empty(room * 7 // 10, dtype=torch.uint8, device="cuda")
+    gradients, parked, stock = GradientSum(model), [], _devices.copy_to_host
+    monkeypatch.setattr(_devices, "copy_to_host", lambda it: parked.append(it.nbytes) or stock(it))
+    for step in steps:
+        parked.clear()
+        for batch in gradients.over(step):
+            model(batch.cuda()).sum().backward()
+    assert model.weight.nbytes not in parked

@@ -17,3 +17,7 @@ save_steps: 3
 dataset_num_proc: 2
 ddp_backend: gloo
 bf16: false
+# These need a GPU.
+lora_mlp_kernel: false
+lora_qkv_kernel: false
+lora_o_kernel: false

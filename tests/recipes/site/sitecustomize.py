@@ -1,10 +1,16 @@
-"""Kills each of a launcher's workers as it begins the update after KILL_AFTER of them."""
+"""Does to a launcher's workers what the variables below ask. `seedbank exec` must run it too."""
 
 import itertools
 import os
 import signal
 
-if "RANK" in os.environ:
+if {"RANK", "WITHOUT_PEERS"} <= {*os.environ}:
+    import torch
+
+    # On several ranks Axolotl asks the GPU's driver this, even where there is none.
+    torch.cuda.can_device_access_peer = lambda *_: False
+
+if {"RANK", "KILL_AFTER"} <= {*os.environ}:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     updates = itertools.count()
