@@ -8,7 +8,15 @@ import torch
 import torch.distributed as dist
 from mixing_job import Images, Model, loader, mix
 from preference_job import llama
-from ranks import agreed, assert_refused_unless_accepted, digest, killed, on_ranks, refusal
+from ranks import (
+    agreed,
+    assert_refused_unless_accepted,
+    digest,
+    free_port,
+    killed,
+    on_ranks,
+    refusal,
+)
 from regression_job import make, rows, train
 from test_lightning import weights
 from torch import nn
@@ -120,6 +128,18 @@ def test_a_plain_loop_goes_by_what_a_sampler_yields():
     assert agreed(3, lambda: first_step(sampler=Packing(range(46)))) == 3
     errors, _ = on_ranks(3, lambda: first_step(batch_sampler=AsksTorch(46)))
     assert all("AsksTorch splits the samples" in str(it) for it in errors)
+
+
+def test_a_process_group_may_leave_its_backend_to_torch():
+    def work():
+        dist.destroy_process_group()
+        dist.init_process_group(
+            init_method=f"tcp://127.0.0.1:{port}", rank=int(os.environ["RANK"]), world_size=3
+        )
+        return len(list(seedbank.Streams(1).loader(range(6), slots=3)))
+
+    port = free_port()
+    assert agreed(3, work) == 2
 
 
 def test_batches_of_no_stated_size_are_told_how_to_do_without_a_global_batch(tmp_path):

@@ -33,8 +33,10 @@ def of(group: Any = None, device: Any = None) -> Hosts:
     group = group or dist.group.WORLD
     if group not in _of_group:
         if not device:
-            is_gloo = "gloo" in world.ready().get_backend(group)
-            device = "cpu" if is_gloo else torch.accelerator.current_accelerator() or "cpu"
+            served = [
+                it.partition(":")[0] for it in world.ready().get_backend_config(group).split(",")
+            ]
+            device = "cpu" if "cpu" in served else served[0]
         _of_group[group] = Hosts(group, device)
     return _of_group[group]
 

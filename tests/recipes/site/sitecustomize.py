@@ -4,10 +4,12 @@ import itertools
 import os
 import signal
 
-if {"RANK", "WITHOUT_PEERS"} <= {*os.environ}:
+if {"RANK", "WITHOUT_GPUS"} <= {*os.environ}:
     import torch
+    from transformers import modeling_utils
 
-    # On several ranks Axolotl asks the GPU's driver this, even where there is none.
+    # On several ranks Axolotl asks the driver about its peers, and loads onto the rank's GPU.
+    modeling_utils.check_and_set_device_map = lambda _: None
     torch.cuda.can_device_access_peer = lambda *_: False
 
 if {"RANK", "KILL_AFTER"} <= {*os.environ}:
