@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from seedbank._base import world
 from seedbank._base.exactness import Exactness
 from seedbank._local.scope import Scope
 from seedbank._run import Run
@@ -235,7 +236,7 @@ class Job:
 
     def largest(self, numbers: list[int]) -> list[int]:
         """Returns the maximum of each number over the ranks, without waiting for a device if it can."""
-        return _hosts.of().largest(numbers) if self.members > 1 else numbers
+        return _hosts.of().largest(numbers) if self.members > 1 and world.membership() else numbers
 
     def is_recorded(self, step: int) -> bool:
         return step in self._ledger.watch.schedule
