@@ -47,7 +47,7 @@ def seconds_of_a_pass(model: Any, batch: dict[str, Any]) -> float:
 
 def report(name: str, model: Any, batch: dict[str, Any]) -> None:
     model.to(DEVICE).train()
-    # Each has a backend of its own, so that neither finds the other's graph.
+    # Dynamo tells their graphs apart by `dynamic`.
     sides = [torch.compile(copy.deepcopy(model), dynamic=it) for it in (False, None)]
     first = [seconds_of_a_pass(it, batch) for it in sides]
     rounds = [[seconds_of_a_pass(it, batch) for it in sides] for _ in range(ROUNDS)]
