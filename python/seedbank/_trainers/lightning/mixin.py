@@ -13,6 +13,7 @@ from seedbank._trainers.options import Options
 class Mixin:
     _pl: ClassVar[Any]
     _Callback: ClassVar[type[Hooks]]
+    global_step: int
 
     def __init__(
         self,

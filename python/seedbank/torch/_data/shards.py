@@ -36,7 +36,7 @@ class Mark:
     awake: list[int]
     opening: tuple[int, str | None]
     """Holds the checksum of the epoch's first batch as read, and its fingerprint as collated."""
-    states: list[Any] | None
+    states: list[Any] | None = dataclasses.field(kw_only=True)
     """Holds the states of the dataset and of its iterator, just before that batch."""
 
     @property
@@ -209,7 +209,7 @@ class Shard:
     def _mark(self, number: int, samples: list[Any], states: list[Any] | None) -> Mark:
         generators = int(Checksum(self._held.describe())) if self._number is None else 0
         awake = sorted(self._held.awake)
-        return Mark(number, int(Checksum(samples)), generators, awake, self._opening, states)
+        return Mark(number, int(Checksum(samples)), generators, awake, self._opening, states=states)
 
     def _rewind(self, state: Any) -> None:
         """Resets the dataset, so that a read does not depend on what this process read before."""

@@ -289,4 +289,4 @@ def _marks_in(request: Request, kind: str) -> tuple[dict[str, Any], dict[int, Ma
     if not is_of_epoch or found["step"] > request.start:
         return {}, {}
     states, marks = found["states"] or {}, found["marks"].items()
-    return found, {shard: Mark(*[*it, states.get(str(shard))]) for shard, it in marks}
+    return found, {shard: Mark(*it, states=states.get(str(shard))) for shard, it in marks}
