@@ -6,6 +6,7 @@ from typing import Any
 
 from seedbank._run import Run
 from seedbank._trainers.huggingface import entry
+from seedbank._trainers.huggingface.dry_run import redirect
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.options import Options
 from seedbank._trainers.overriding import require_mixin_first
@@ -45,7 +46,8 @@ class TrainerMixin:
         self._seedbank_options = Options(
             global_batch_size, fixed_sum, reseed, watch_every, exact, split
         )
-        entry.construct(self, super().__init__, *arguments, **keywords)
+        redirect([*arguments, *keywords.values()])
+        super().__init__(*arguments, **keywords)
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **keywords: Any

@@ -14,7 +14,7 @@ from seedbank._trainers.options import Options
 
 
 def construct(trainer: Any, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-    """Goes in place of the stock constructor."""
+    """Goes in place of the stock constructor, in a dry run."""
     redirect([*arguments, *keywords.values()])
     stock(*arguments, **keywords)
 

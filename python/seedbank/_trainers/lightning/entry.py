@@ -8,7 +8,7 @@ import importlib
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from seedbank._run import Run
@@ -47,8 +47,9 @@ class Fits:
     def run(self) -> Run | None:
         return self._callback.fit.run if self._callback.fit else None
 
-    def fit(self, stock: Callable[..., None], model: Any, *more: Any, **keywords: Any) -> None:
-        """Goes in place of the stock `fit`."""
+    @contextlib.contextmanager
+    def fitting(self, model: Any, more: Sequence[Any], keywords: dict[str, Any]) -> Iterator[None]:
+        """Goes around a call of the stock `fit` with those arguments."""
         trainer, module, seed = self._trainer, getattr(model, "_orig_mod", model), given_seed()
         rounds = (
             _rounds.setdefault(module, {}) if isinstance(module, self._pl.LightningModule) else {}
@@ -60,7 +61,7 @@ class Fits:
             with ending_process(DryRun.current()):
                 self._options = exec.begin(self._given)
                 with self._ready_to_resume(named=keywords.get("ckpt_path") or any(more[3:4])):
-                    stock(model, *more, **keywords)
+                    yield
         finally:
             # The Tuner takes its steps back, and those of spawned processes are not counted here.
             if trainer.global_step or not self._has_fitted_here:
@@ -126,9 +127,16 @@ class Fits:
 
 
 def fit_under_exec(
-    pl: Any, callback: type[Hooks], trainer: Any, stock: Any, *arguments: Any, **keywords: Any
+    pl: Any,
+    callback: type[Hooks],
+    trainer: Any,
+    stock: Any,
+    model: Any,
+    *more: Any,
+    **keywords: Any,
 ) -> None:
     """Goes in place of the stock class's own `fit`."""
     if "_seedbank_fits" not in (own := vars(trainer)):
         own["_seedbank_fits"] = Fits(pl, trainer, callback(), Options())
-    own["_seedbank_fits"].fit(stock, *arguments, **keywords)
+    with own["_seedbank_fits"].fitting(model, more, keywords):
+        stock(model, *more, **keywords)

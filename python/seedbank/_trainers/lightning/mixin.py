@@ -37,4 +37,6 @@ class Mixin:
 
     def fit(self, model: Any, *arguments: Any, **keywords: Any) -> None:
         """Runs the full optimization routine, as the stock method does."""
-        self._seedbank_fits.fit(super().fit, model, *arguments, **keywords)  # type: ignore[misc]
+        # LightningCLI finds its options by reading this call.
+        with self._seedbank_fits.fitting(model, arguments, keywords):
+            super().fit(model, *arguments, **keywords)  # type: ignore[misc]
