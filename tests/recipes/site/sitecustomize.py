@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import time
 
 if {"RANK", "WITHOUT_GPUS"} <= {*os.environ}:
     import torch
@@ -21,6 +22,8 @@ if {"RANK", "KILL_AFTER"} <= {*os.environ}:
         # Accelerate's wrapper is an optimizer too.
         is_own = not hasattr(optimizer, "optimizer")
         if is_own and next(updates) == int(os.environ["KILL_AFTER"]):
+            # The steps' records go out in the background, and the resume is to compare them.
+            time.sleep(1)
             os.kill(os.getpid(), signal.SIGKILL)
 
     register_optimizer_step_pre_hook(die_if_due)
