@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,20 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
 def wrapped(target: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Overrides methods within the block. Each wrapper's first argument is the stock method."""
     return overridden(target, **{name: _Wrapper(it, target, name) for name, it in wrappers.items()})
+
+
+def with_keyword(
+    target: Any, method: str, name: str, value: object
+) -> contextlib.AbstractContextManager[None]:
+    """Gives every call of a method that keyword within the block, if there is one that takes it."""
+    found = getattr(target, method, None)
+    if not found or name not in inspect.signature(found).parameters:
+        return contextlib.nullcontext()
+
+    def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return stock(*arguments, **keywords | {name: value})
+
+    return wrapped(target, **{method: call})
 
 
 def bypassed(what: str) -> SeedbankError:

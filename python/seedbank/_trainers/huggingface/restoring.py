@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from seedbank._trainers.folder import best
 from seedbank._trainers.folder.checkpoints import Checkpoints
 from seedbank._trainers.huggingface import format, saving
 from seedbank._trainers.optimizers import keeping_dtypes
-from seedbank._trainers.overriding import overridden, wrapped
+from seedbank._trainers.overriding import overridden, with_keyword, wrapped
 from seedbank._trainers.resume import Resume
 from seedbank.errors import CheckpointError, NotFoundError
 
@@ -62,16 +61,9 @@ class Restoring:
 
     def _load_model(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         """peft would cast the adapters that it loads to float32, where TRL has made them bfloat16."""
-
-        def uncast(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            return load(*arguments, **keywords | {"autocast_adapter_dtype": False})
-
-        model = self._trainer.accelerator.unwrap_model(
-            self._trainer.model, keep_torch_compile=False
-        )
-        load = getattr(model, "load_adapter", None)
-        casts = load and "autocast_adapter_dtype" in inspect.signature(load).parameters
-        with wrapped(model, load_adapter=uncast) if casts else contextlib.nullcontext():
+        trainer = self._trainer
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        with with_keyword(model, "load_adapter", "autocast_adapter_dtype", False):
             stock(*arguments, **keywords)
 
     def _load_optimizer_and_scheduler(self, stock: Callable[[Any], None], checkpoint: Any) -> None:

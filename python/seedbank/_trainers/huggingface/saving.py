@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import shutil
 import types
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from seedbank._trainers.folder.checkpoints import Checkpoints
 from seedbank._trainers.huggingface import format
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.job import Job
-from seedbank._trainers.overriding import bypassed, overridden, wrapped
+from seedbank._trainers.overriding import bypassed, overridden, with_keyword, wrapped
 from seedbank._trainers.saved import Draft
 
 
@@ -33,9 +32,9 @@ def save(
     ours: list[Draft] = []
 
     def save_model(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
-        with _under_own_names(
-            trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        ):
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        # Some models save their weights under converted names, which a resume does not convert back.
+        with with_keyword(model, "save_pretrained", "save_original_format", False):
             stock(*arguments, **keywords)
         # Only now, since an optimizer may swap other weights in for saving.
         draft = job.state_dict(step, loop, is_regular=is_regular)
@@ -113,18 +112,6 @@ def has_stopped_early(trainer: Any) -> bool:
     return any(
         0 < it.early_stopping_patience_counter >= it.early_stopping_patience for it in stoppers
     )
-
-
-def _under_own_names(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Some models save their weights under converted names, which a resume does not convert back."""
-    save = getattr(model, "save_pretrained", None)
-    if not save or "save_original_format" not in inspect.signature(save).parameters:
-        return contextlib.nullcontext()
-
-    def as_they_are(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        return stock(*arguments, **keywords | {"save_original_format": False})
-
-    return wrapped(model, save_pretrained=as_they_are)
 
 
 def _callbacks(trainer: Any, kind: type) -> list[Any]:
