@@ -251,6 +251,22 @@ def test_what_is_set_aside_is_bounded_and_still_resumes(tmp_path):
     assert "at step 10" in agreed(1, with_log(lambda: train(tmp_path, True)))[1][0]
 
 
+@pytest.mark.parametrize("seconds_per_step", [0, -10], ids=["alike", "reversed"])
+def test_rotation_takes_an_earlier_jobs_first_whatever_the_files_times(tmp_path, seconds_per_step):
+    def save_and_set_times(trainer, *arguments):
+        Trainer._save_rng_state(trainer, *arguments)
+        for it in tmp_path.glob("checkpoint-*"):
+            moment = time.time() + seconds_per_step * int(it.name.partition("-")[2])
+            os.utime(it, (moment, moment))
+
+    killed(1, lambda: train(tmp_path, save_steps=7, max_steps=30, dies_at=22))
+    kind = type("Touching", (Trainer,), {"_save_rng_state": save_and_set_times})
+    agreed(1, lambda: train(tmp_path, kind=kind, learning_rate=0.1, save_total_limit=3))
+    kept = {it.name for it in tmp_path.glob("checkpoint-*")}
+    assert kept == {"checkpoint-6", "checkpoint-9", "checkpoint-10"}
+    assert [*tmp_path.glob("_seedbank-aside/*/checkpoint-21")]
+
+
 @pytest.mark.parametrize("name", ["_seedbank-superseded.json", "_seedbank-superseded"])
 def test_the_last_releases_lists_of_earlier_jobs_still_count(tmp_path, name):
     if name.endswith("json"):

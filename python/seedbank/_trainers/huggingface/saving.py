@@ -51,6 +51,11 @@ def save(
             raise bypassed("a checkpoint's model was saved")
         format.finish(folder, None if args.save_only_model else ours[0], stock)
 
+    def sort_for_rotation(stock: Callable[..., list[str]], *_: Any, **__: Any) -> list[str]:
+        # The stock order is by the folders' times, which a copy, a callback or a quick save upsets.
+        by_step = map(Path, stock(str(output)))
+        return [*map(str, sorted(by_step, key=lambda it: (it == folder, checkpoints.is_own(it))))]
+
     if args.should_save:
         checkpoints.make_way(folder)
         format.begin(folder)
@@ -60,7 +65,8 @@ def save(
         with (
             wrapped(trainer, save_model=save_model, _save_rng_state=save_rng_state),
             wrapped(trainer.state, save_to_json=save_state),
-            removing_through(checkpoints, transformers.trainer_utils, spared=folder),
+            wrapped(transformers.trainer_utils, sort_checkpoints=sort_for_rotation),
+            removing_through(checkpoints, transformers.trainer_utils),
         ):
             return stock()
     except Exception:
@@ -70,18 +76,13 @@ def save(
 
 
 @contextlib.contextmanager
-def removing_through(
-    checkpoints: Checkpoints, module: Any, spared: Path | None = None
-) -> Iterator[None]:
-    """Gives the deletions in one of the library's modules to `checkpoints`.
-
-    Where a folder's times are alike, the library would go by the steps and delete the one just saved.
-    """
+def removing_through(checkpoints: Checkpoints, module: Any) -> Iterator[None]:
+    """Gives the deletions in one of the library's modules to `checkpoints`."""
 
     def remove(path: str, *more: Any, **keywords: Any) -> None:
         if not format.Folders().is_named(Path(path).name):
             shutil.rmtree(path, *more, **keywords)
-        elif Path(path) != spared:
+        else:
             with contextlib.suppress(OSError):
                 checkpoints.remove(path)
 
