@@ -13,6 +13,8 @@ from seedbank._local import paddle_streams
 
 # Otherwise importing it asks the network for its newest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+# Otherwise TRL reports each trainer to its hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 CUDA = Path(next(iter(nvidia.__path__))) / "cu13"
 NATIVE = Path(__file__).parent / "native"
