@@ -24,13 +24,15 @@ import seedbank
 import seedbank.lightning
 import seedbank.transformers
 
+# Otherwise TRL reports each trainer to its hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 DEVICE = os.environ.get("TEST_DEVICE", "cuda")
 STEPS, SAVE_EVERY, KILLED_AT, GLOBAL_BATCH = 8, 3, 5, 14
 PATIENCE = 200
 
 
 class Rows(torch.utils.data.Dataset):
-    def __init__(self, count=60):
+    def __init__(self, count=59):
         self.count = count
 
     def __len__(self):
@@ -160,6 +162,8 @@ def under_lightning(variant, folder, reached):
         def training_step(self, batch, _):
             reached(self.global_step)
             self.log("loss", loss := self.model(**batch).loss)
+            # An epoch ends with a short batch, beside a full one.
+            self.log("first token", self.all_gather(batch["labels"][:, 0]).float().mean())
             return loss
 
         def validation_step(self, batch, _):

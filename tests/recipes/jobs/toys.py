@@ -9,7 +9,8 @@ import torch
 import transformers
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-ROWS = 62
+ROWS = 63
+"""An epoch so ends with a step of one full batch and one short one."""
 
 
 def write_model(folder):

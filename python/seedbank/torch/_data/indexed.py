@@ -105,7 +105,8 @@ class Indexed(Source):
             loaded = (
                 list(itertools.islice(filter(None, pieces), count)) if count else next(pieces) or []
             )
-            yield Taken(len(step.batches), loaded, functools.partial(bookmark_of, step))
+            sizes = [len(indices) for _, indices in step.batches]
+            yield Taken(sizes, loaded, functools.partial(bookmark_of, step))
 
     def __getitem__(self, task: _Task) -> Piece:
         if not (task.is_wanted or task.is_probe):

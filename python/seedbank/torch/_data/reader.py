@@ -141,11 +141,12 @@ class Reader:
             yield piece.loaded
 
     def _step(self, position: Position, taken: Taken, scopes: Scopes) -> Step:
-        slots, loaded, bookmark = taken
-        own, last = len(self.layout.share(slots)), len(loaded) - 1
+        sizes, loaded, bookmark = taken
+        layout, slots = self.layout, len(sizes)
+        own, last = len(layout.share(slots)), len(loaded) - 1
         passes = [
             Pass(slot, *it, is_spare=number >= own, is_first=number == 0, is_last=number == last)
-            for number, (slot, it) in enumerate(zip(self.layout.to_load(slots), loaded))
+            for number, (slot, it) in enumerate(zip(layout.to_load(slots), loaded))
         ]
         return Step(
             number=position.step,
@@ -156,6 +157,7 @@ class Reader:
             loader=self.source.name,
             scopes=scopes,
             exactness=self.exactness,
+            is_uneven=len(set(sizes)) > 1 and layout.members > 1 and layout.is_group,
             position=position,
             bookmark=lambda: bookmarks.to_text(bookmark()),
         )

@@ -69,9 +69,10 @@ class Request(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """Holds what one rank has loaded for a step. `slots` counts the slots of all ranks."""
+    """Holds what one rank has loaded for a step."""
 
-    slots: int
+    sizes: Sequence[int]
+    """Has the number of samples in each slot, also in those of other ranks."""
     loaded: list[Loaded]
     """Has an entry for each slot that `Layout.to_load` lists."""
     bookmark: Callable[[], dict[str, Any]]

@@ -78,6 +78,8 @@ class Step:
     loader: str = dataclasses.field(repr=False)
     scopes: Scopes = dataclasses.field(repr=False)
     exactness: Exactness = dataclasses.field(repr=False)
+    is_uneven: bool = dataclasses.field(default=False, repr=False)
+    """Whether its batches differ in size, and are dealt to a process group of several ranks."""
     position: Position | None = dataclasses.field(default=None, repr=False)
     bookmark: Callable[[], str | None] = dataclasses.field(default=lambda: None, repr=False)
     """It returns what a resume after this step needs beside its position."""

@@ -100,7 +100,7 @@ class Streamed(Source):
 class _Progress:
     """Says how far a worker has read. Like a `Mark`, it is no tuple, so that pinning passes it by."""
 
-    slots: int
+    sizes: list[int]
     mark: Mark | None
     has_other_samples: bool
     end: Any
@@ -127,17 +127,17 @@ class Whole(Streamed):
         is_checked = not marks
         for piece in request.load(itertools.chain([task], itertools.repeat(None))):
             loaded, progress = piece
-            slots, mark, end = progress.slots, progress.mark, progress.end
+            sizes, mark, end = progress.sizes, progress.mark, progress.end
             if not is_checked and any(layout.gather(progress.has_other_samples)):
                 request.on_other_samples()
             if end is not None and request.workers:
                 # The next epoch goes on from there, as it does without workers.
                 load_states([self.dataset], [merged(top, self._state(), end)])
-            if not slots:
+            if not sizes:
                 return
             is_checked, marks = True, {0: mark} if mark else marks
             yield Taken(
-                slots, loaded, functools.partial(self._bookmark, epoch, "whole", marks, top, step=0)
+                sizes, loaded, functools.partial(self._bookmark, epoch, "whole", marks, top, step=0)
             )
 
     def _read(self, *task: Any) -> Iterator[Piece]:
@@ -155,7 +155,8 @@ class Whole(Streamed):
             is_last = len(step) < layout.slots or (number + 1) * layout.slots == layout.limit
             end = self._state() if is_last and not has_ended else None
             mark = step[0].mark if step else None
-            yield Piece((loaded, _Progress(len(step), mark, shard.has_other_samples, end)), probe)
+            sizes = [len(it.samples) for it in step]
+            yield Piece((loaded, _Progress(sizes, mark, shard.has_other_samples, end)), probe)
             probe, has_ended = [], has_ended or is_last
 
 
@@ -164,6 +165,7 @@ class _Read(NamedTuple):
 
     number: int
     shard: int
+    size: int
     mark: Mark | None
     loaded: Loaded | None
 
@@ -202,7 +204,7 @@ class Split(Streamed):
             if number >= request.start:
                 place = {"step": number + 1, "counts": counts}
                 bookmark = functools.partial(self._bookmark, epoch, kind, marks, None, **place)
-                yield Taken(len(step), _own_of(layout, step), bookmark)
+                yield Taken([it.size for it in step], _own_of(layout, step), bookmark)
 
     def _rounds(
         self, request: Request, marks: Mapping[int, Mark], counts: Mapping[int, int]
@@ -236,10 +238,11 @@ class Split(Streamed):
         reading = {it: shards[it].read(start, mark, 1) for it, start, mark in starts}
         # Which step a batch will be in is not known yet.
         is_recorded = bool(epoch.recorded.every or epoch.recorded.traced)
+        collate = functools.partial(self._collate, epoch, is_recorded)
         while True:
             found = ((number, next(it, None)) for number, it in reading.items())
             read = [
-                _Read(it.number, number, it.mark, self._collate(epoch, is_recorded, number, it))
+                _Read(it.number, number, len(it.samples), it.mark, collate(number, it))
                 for number, it in found
                 if it
             ]

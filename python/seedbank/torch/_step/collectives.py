@@ -11,44 +11,15 @@ import contextlib
 import functools
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from seedbank.torch._records.checksum import is_readable
+from seedbank.torch._step import calls
 
-_METHODS = [
-    "allreduce",
-    "allreduce_coalesced",
-    "allgather",
-    "allgather_coalesced",
-    "_allgather_base",
-    "all_gather_single",
-    "broadcast",
-    "reduce",
-    "reduce_scatter",
-    "_reduce_scatter_base",
-    "reduce_scatter_single",
-    "alltoall",
-    "alltoall_base",
-    "all_to_all_single",
-    "gather",
-    "gather_single",
-    "scatter",
-    "recv",
-]
-"""These are a process group's, in one version of torch or another. Each writes to its first argument."""
-_FRONT = "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"
-_HARMLESS = "seedbank.", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.parallel"
-_GO_BETWEENS = {"torch", "accelerate", "torchmetrics", "lightning", "pytorch_lightning"}
-_GO_BETWEENS |= {"lightning_fabric", "lightning_utilities"}
-_OUR_WRAPPERS = "_trainers.overriding", "huggingface.spare", "huggingface.evaluation", __name__
-"""These modules of ours only pass on a call that the user's code has made."""
 _FOLLOWED_PASSES = 3
 """The result of each call in the code is followed in this many passes."""
 
@@ -71,26 +42,16 @@ class Collectives:
         self._results: dict[int, tuple[Any, str]] = {}
         """By id, it has each tensor that comes from a call, and that call."""
         self._hooks = contextlib.ExitStack()
-        stock = {it: vars(dist.ProcessGroup).get(it) for it in _METHODS}
-        self._methods = {
-            name: (it, self._noting(getattr(dist.ProcessGroup, name)))
-            for name, it in stock.items()
-            if it
-        }
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Goes around one forward and backward pass."""
-        for name, (_, ours) in self._methods.items():
-            setattr(dist.ProcessGroup, name, ours)
         _following.append(self)
         try:
-            with self._hooks:
+            with calls.handled_by(self._note), self._hooks:
                 yield
         finally:
             _following.remove(self)
-            for name, (stock, _) in self._methods.items():
-                setattr(dist.ProcessGroup, name, stock)
             self._end_pass()
 
     def can_follow(self, call: str) -> bool:
@@ -114,16 +75,10 @@ class Collectives:
         tensors = (self._results[id(it)][1] for it in values if id(it) in self._results)
         return next(itertools.chain(numbers, tensors), None)
 
-    def _noting(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        def method(group: Any, *arguments: Any, **keywords: Any) -> Any:
-            if group.size() > 1 and (call := _name_of_call()):
-                self._in_this_pass.add(call)
-                if self.can_follow(call) and self.calls[call] < _FOLLOWED_PASSES:
-                    with torch._C.DisableTorchFunctionSubclass():
-                        self.mark(arguments[:1], call)
-            return stock(group, *arguments, **keywords)
-
-        return torch.compiler.disable(method)  # type: ignore[no-any-return]
+    def _note(self, call: calls.Call) -> None:
+        self._in_this_pass.add(call.name)
+        if self.can_follow(call.name) and self.calls[call.name] < _FOLLOWED_PASSES:
+            self.mark(call.arguments[:1], call.name)
 
     def _end_pass(self) -> None:
         self.calls.update(self._in_this_pass)
@@ -204,24 +159,6 @@ def _follow_arithmetic() -> None:
 
 
 _follow_arithmetic()
-
-
-def _name_of_call() -> str | None:
-    """Names the function of torch.distributed and its caller, unless it is only a model's plumbing."""
-    frame: Any = sys._getframe(2)
-    function = None
-    while frame:
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if module in _FRONT:
-            function = code.co_name if module == _FRONT[0] else function
-        elif module.endswith(_OUR_WRAPPERS):
-            pass
-        elif module.startswith(_HARMLESS):
-            return None
-        elif module.partition(".")[0] not in _GO_BETWEENS:
-            return f"{function or 'a collective'} at {Path(code.co_filename).name}:{frame.f_lineno}"
-        frame = frame.f_back
-    return None
 
 
 def _memory_of(tensor: Any) -> int:

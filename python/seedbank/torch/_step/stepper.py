@@ -11,6 +11,7 @@ import torch
 from seedbank._base.exactness import Exactness
 from seedbank.torch import _kernels
 from seedbank.torch._data.step import Pass, Step
+from seedbank.torch._step import calls, uneven
 from seedbank.torch._step.collectives import Collectives
 from seedbank.torch._sum import ddp
 from seedbank.torch._sum.fixed_sum import FixedSum
@@ -103,6 +104,8 @@ class Stepper:
                 stack.enter_context(ddp.set_aside(ddp.wrappers_in(self._model)))
             if self._collectives:
                 stack.enter_context(self._collectives.watching())
+            if step.is_uneven:
+                stack.enter_context(calls.handled_by(uneven.fit))
             with self._leaving():
                 yield
         for call in sorted(self._collectives.decisive - self._noted) if self._collectives else ():
@@ -112,12 +115,12 @@ class Stepper:
     @contextlib.contextmanager
     def evaluating(self, *, is_spare: bool) -> Iterator[Callable[[Any], str | None]]:
         """Goes around a forward pass, and gives a function that names the call behind a value."""
-        calls = self._in_evaluation
+        found = self._in_evaluation
         with (
             self._sum.uncounted() if self._sum and is_spare else contextlib.nullcontext(),
-            calls.watching() if calls else contextlib.nullcontext(),
+            found.watching() if found else contextlib.nullcontext(),
         ):
-            yield lambda value: calls.call_behind([value]) if calls else None
+            yield lambda value: found.call_behind([value]) if found else None
 
     def end_passes(self, step: Step, recorder: PassRecorder | None) -> None:
         """Records the gradients, after this rank's last pass of the step."""
