@@ -13,7 +13,11 @@ from seedbank._trainers.overriding import require_mixin_first
 
 __all__ = ["Trainer", "TrainerMixin"]
 
-_UNDER_EXEC = {"__init__": entry.construct, "train": entry.train}
+_UNDER_EXEC = {
+    "__init__": entry.construct,
+    "train": entry.train,
+    "_precompute_ref_logps": entry.precompute,
+}
 
 
 class TrainerMixin:
@@ -55,6 +59,10 @@ class TrainerMixin:
         """Trains as the stock method does. `True` resumes from the job's last intact checkpoint, if any."""
         stock = super().train  # type: ignore[misc]
         return entry.train(self, stock, resume_from_checkpoint, trial, *more, **keywords)
+
+    def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
+        stock = super()._precompute_ref_logps  # type: ignore[misc]
+        return entry.precompute(self, stock, *arguments, **keywords)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

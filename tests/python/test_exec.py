@@ -178,13 +178,15 @@ def test_the_stock_classes_look_as_before_and_only_evaluating_is_left_alone(tmp_
     assert agreed(1, under_exec(looks)) == agreed(1, looks)
 
 
-def fit_with_defaults(folder, *callbacks, tunes=False, **more):
+def fit_with_defaults(folder, *callbacks, tunes=False, version=None, **more):
     """The logger makes a new version at each start, and the checkpoints have no folder."""
     lightning.seed_everything(7, verbose=False)
     ranks, model = int(os.environ.get("WORLD_SIZE", "1")), Model()
     options = {"accelerator": "cpu", "devices": ranks, "max_epochs": 3, "callbacks": [*callbacks]}
-    options |= {"logger": CSVLogger(folder), "enable_progress_bar": False}
+    options |= {"logger": CSVLogger(folder, version=version), "enable_progress_bar": False}
+    options |= {"default_root_dir": folder}
     trainer = (mixing_job.Trainer if more else lightning.Trainer)(**options | more)
+    print("The logs are in", trainer.logger.log_dir)
     if tunes:
         model.lr = 0.1
         Tuner(trainer).lr_find(model, loader(), num_training=3, update_attr=False)
@@ -201,6 +203,16 @@ def test_lightning_resumes_although_its_logger_has_a_new_folder(tmp_path):
     weights, logged = agreed(3, with_log(job()))
     assert "resume at step 4 is verified" in logged[0]
     assert weights == agreed(1, lambda: fit_with_defaults(tmp_path / "a", global_batch_size=12))
+
+
+def test_a_version_that_the_script_gives_its_logger_has_checkpoints_of_its_own(tmp_path):
+    def job(version, *callbacks):
+        work = lambda: fit_with_defaults(tmp_path, *callbacks, version=version)
+        return under_exec(work, global_batch_size=12, resume=True)
+
+    killed(1, job(0, DieAt(7)))
+    assert_one(agreed(1, with_log(job(1)))[1], "from the beginning")
+    assert_one(agreed(1, with_log(job(0)))[1], "resume at step 4 is verified")
 
 
 def test_the_tuners_fit_is_no_training_to_resume(tmp_path):

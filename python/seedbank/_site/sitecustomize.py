@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 _FOLDER = os.path.dirname(__file__)
 
 
-def _redirect(library: str, method: str, module: ModuleType) -> None:
+def _redirect(library: str, name: str, method: str, module: ModuleType) -> None:
     """Wraps a method of the stock class, which so reaches every subclass.
 
     Some tools read the source of its other methods, and those stay as they are.
     """
-    stock = getattr(module.Trainer, method)
+    # An older TRL makes its reference passes elsewhere.
+    if not (stock := getattr(getattr(module, name, None), method, None)):
+        return
 
     @functools.wraps(stock)
     def redirected(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -34,7 +36,18 @@ def _redirect(library: str, method: str, module: ModuleType) -> None:
             return bound(*arguments, **keywords)
         return vars(ours)["_UNDER_EXEC"][method](trainer, bound, *arguments, **keywords)
 
-    setattr(module.Trainer, method, redirected)
+    setattr(getattr(module, name), method, redirected)
+
+
+def _note_nones(module: ModuleType) -> None:
+    """Has Lightning's loggers remember which fields were None, to tell a made-up version by."""
+
+    def assign(logger: Any, name: str, value: Any) -> None:
+        if value is None:
+            vars(logger).setdefault("_seedbank_once_none", set()).add(name)
+        super(module.Logger, logger).__setattr__(name, value)
+
+    module.Logger.__setattr__ = assign
 
 
 def _lack() -> str:
@@ -43,14 +56,18 @@ def _lack() -> str:
 
 def _install() -> None:
     entries = [
-        ("transformers.trainer", "transformers", "train"),
-        ("lightning.pytorch.trainer.trainer", "lightning", "fit"),
-        ("pytorch_lightning.trainer.trainer", "pytorch_lightning", "fit"),
+        ("transformers.trainer", "transformers", "Trainer", "train"),
+        ("trl.trainer.dpo_trainer", "transformers", "DPOTrainer", "_precompute_ref_logps"),
+        ("trl.trainer.kto_trainer", "transformers", "KTOTrainer", "_precompute_ref_logps"),
+        ("lightning.pytorch.trainer.trainer", "lightning", "Trainer", "fit"),
+        ("pytorch_lightning.trainer.trainer", "pytorch_lightning", "Trainer", "fit"),
     ]
     if "SEEDBANK_DRY_RUN" in os.environ:
-        entries.append(("transformers.trainer", "transformers", "__init__"))
-    for module, library, method in entries:
-        when_imported(module, functools.partial(_redirect, library, method))
+        entries.append(("transformers.trainer", "transformers", "Trainer", "__init__"))
+    for module, library, name, method in entries:
+        when_imported(module, functools.partial(_redirect, library, name, method))
+    for package in "lightning.pytorch", "pytorch_lightning":
+        when_imported(f"{package}.loggers.logger", _note_nones)
     if not importlib.util.find_spec("seedbank"):
         try:
             with open(os.path.join(os.environ["SEEDBANK_EXEC_NOTES"], "lacking"), "w") as note:

@@ -19,12 +19,16 @@ _finished: set[Path] = set()
 """It has the folders of the trainings that this process has finished under `--resume`."""
 
 
-def begin(given: Options) -> Options:
-    """Tells the command that a trainer has started, and returns the options with its flags."""
+def note_start() -> None:
+    """Tells the command that a trainer has started."""
     if notes := os.environ.get("SEEDBANK_EXEC_NOTES"):
         # The command may have been started on another host.
         with contextlib.suppress(OSError):
             Path(notes, "started").touch()
+
+
+def with_flags(given: Options) -> Options:
+    """Adds the command's flags to a trainer's options."""
     flags = _flags()
     found: dict[str, Any] = {}
     for field in dataclasses.fields(Options):

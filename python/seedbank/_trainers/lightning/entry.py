@@ -27,7 +27,7 @@ from seedbank.errors import InexactError, SeedbankError
 _rounds: weakref.WeakKeyDictionary[Any, dict[int | None, int]] = weakref.WeakKeyDictionary()
 """It has, by module and seed, how often that has been fitted. A second fit usually has a new trainer."""
 
-_VERSION_FIELDS = "_version", "_id", "_run_id"
+_VERSION_FIELDS = {"_version", "_id", "_run_id"}
 """Lightning's loggers keep None in one of these, until they make up a version."""
 
 
@@ -59,7 +59,8 @@ class Fits:
         self._has_fitted_here = False
         try:
             with ending_process(DryRun.current()):
-                self._options = exec.begin(self._given)
+                exec.note_start()
+                self._options = exec.with_flags(self._given)
                 with self._ready_to_resume(named=keywords.get("ckpt_path") or any(more[3:4])):
                     yield
         finally:
@@ -117,9 +118,8 @@ class Fits:
         trainer, logger = self._trainer, self._trainer.logger
         parts = [getattr(logger, "save_dir", None) or trainer.default_root_dir]
         if logger:
-            is_made_up = any(vars(logger).get(it, "") is None for it in _VERSION_FIELDS)
             parts.append(logger.name)
-            if not is_made_up:
+            if _VERSION_FIELDS.isdisjoint(vars(logger).get("_seedbank_once_none", ())):
                 version = logger.version
                 parts.append(version if isinstance(version, str) else f"version_{version}")
         folder = os.path.join(*map(str, parts), "checkpoints")
