@@ -20,7 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from mixing_job import Model, loader
 from ranks import agreed, assert_one, digest, killed, on_ranks, refusal, with_log
-from regression_job import make, train
+from regression_job import make, rows, train
 from test_resume_lightning import DieAt
 
 import seedbank
@@ -167,6 +167,12 @@ def test_a_refusal_names_the_flag_and_the_flag_works(tmp_path):
     assert refusal(1, under_exec(work)).endswith("give --exact false")
     _, [warning] = on_ranks(1, under_exec(work, exact=False))
     assert "split_batches" in warning
+
+
+def test_a_refused_resume_names_the_flag_too(tmp_path):
+    killed(1, lambda: train(tmp_path, dies_at=5))
+    job = under_exec(lambda: train(tmp_path, True, data=rows()[::-1], **STOCK))
+    assert refusal(1, job).endswith("give --exact false")
 
 
 def test_the_stock_classes_look_as_before_and_only_evaluating_is_left_alone(tmp_path):

@@ -158,6 +158,17 @@ class Cached(torch.utils.data.Dataset):
         return self.shard[index % 24]
 
 
+def mixture():
+    """Its auxiliary loss needs hooks, which the library puts in once and then has a flag for."""
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 1, "moe_intermediate_size": 8, "num_experts": 8}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=32, num_experts_per_tok=2, output_router_logits=True, **sizes
+    )
+    texts = [{"input_ids": it, "labels": it} for it in torch.arange(192).view(48, 4) % 31]
+    return {"model": lambda: transformers.Qwen3MoeForCausalLM(config), "data": texts}
+
+
 RECIPES = {
     "a subclass's own values": lambda: {"callbacks": [Guarding()]},
     "a dataset with a cache": lambda: {"data": Cached()},
@@ -167,6 +178,7 @@ RECIPES = {
     "a teacher and a head": lambda: {"kind": Distilling},
     "a dataset that a hook steers": curriculum,
     "a flag with what it guards": lambda: {"model": Lazy},
+    "a library's flag for its hooks": mixture,
     "ignore_data_skip": lambda: {"ignore_data_skip": True},
 }
 

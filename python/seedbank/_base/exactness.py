@@ -23,8 +23,7 @@ class Exactness:
     def breach(self, problem: str, *, is_rank_zero: bool = True) -> None:
         """Raises `InexactError` or warns. `problem` ends in its remedy, if it has one."""
         if self.is_required:
-            option = "--exact false" if "SEEDBANK_EXEC" in os.environ else "exact=False"
-            raise InexactError(f"{problem}. To go on without exact results, give {option}")
+            raise InexactError(f"{problem}. {way_past()}")
         self.accept(problem, is_rank_zero=is_rank_zero)
 
     def accept(self, problem: str, *, is_rank_zero: bool) -> None:
@@ -32,6 +31,12 @@ class Exactness:
         if is_rank_zero and problem not in self._said:
             self._said.add(problem)
             warn(problem)
+
+
+def way_past() -> str:
+    """Returns the sentence that ends a refusal, with the option as this job's user would give it."""
+    option = "--exact false" if "SEEDBANK_EXEC" in os.environ else "exact=False"
+    return f"To go on without exact results, give {option}"
 
 
 def asked_branch() -> str | None:

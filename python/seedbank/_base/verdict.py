@@ -7,7 +7,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from seedbank._base.exactness import Exactness, asked_branch
+from seedbank._base.exactness import Exactness, asked_branch, way_past
 from seedbank._base.log import tell
 from seedbank._base.warning import warn
 from seedbank.errors import InexactResumeError
@@ -88,7 +88,7 @@ def judge(
         )
         raise InexactResumeError(
             f"{difference.text}. If this resume is meant to differ, {branch}, which begins a new "
-            "history. To go on without exact results, give exact=False"
+            f"history. {way_past()}"
         )
     else:
         exactness.accept(difference.text, is_rank_zero=is_rank_zero)

@@ -8,7 +8,7 @@ import inspect
 import signal
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 LIGHTNING = frozenset({"lightning", "pytorch_lightning", "lightning_fabric"})
@@ -104,10 +104,18 @@ def names_set_on_a_signal() -> set[str]:
     # Lightning puts several handlers into one.
     handlers += [it for outer in handlers for it in getattr(outer, "signal_handlers", ())]
     functions: list[Any] = [getattr(it, "func", it) for it in handlers]
+    return _may_be_set_by(it for it in functions if not is_trainers(it))
+
+
+def names_set_in(module: str) -> set[str]:
+    """Names the attributes that a Python module's own functions set or may set."""
+    functions = filter(inspect.isfunction, vars(sys.modules[module]).values())
+    return _may_be_set_by(it for it in functions if it.__module__ == module)
+
+
+def _may_be_set_by(functions: Iterable[Any]) -> set[str]:
     found: set[str] = set()
-    for code in (
-        it.__code__ for it in functions if hasattr(it, "__code__") and not is_trainers(it)
-    ):
+    for code in (it.__code__ for it in functions if hasattr(it, "__code__")):
         found |= _stored_in(code) | {it for it in code.co_consts if isinstance(it, str)}
     return found
 

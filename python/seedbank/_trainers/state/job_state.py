@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from seedbank._base import world
 from seedbank._base.verdict import Check, differed, listed, matched, not_checked
 from seedbank._trainers.state import classes, stored
@@ -217,11 +219,23 @@ def _can_be_saved(snapshot: Snapshot, place: Place) -> bool:
 
 
 def _without_plumbing(snapshot: Snapshot, moved: list[Place]) -> list[Place]:
-    """Drops what cannot be saved and is a library's own, as TRL's switching of recompute leaves."""
+    """Drops what cannot be saved and is a library's own, as TRL's switching of recompute leaves.
+
+    With it goes a flag by which a library knows that it has put in its hooks, since a resume has none.
+    """
+    walk = snapshot.walk
     unsaved = {it for it in moved if it.kind is Kind.ATTRIBUTE and not _can_be_saved(snapshot, it)}
-    kinds = {*map(type, snapshot.walk.owners.values())} if unsaved else ()
+    kinds = {*map(type, walk.owners.values())} if unsaved else ()
     theirs = frozenset().union(*map(classes.trainers_attributes, kinds))
-    return [it for it in moved if not (it in unsaved and it.is_within(MODEL) and it.key in theirs)]
+    flags = set().union(*map(classes.names_set_in, walk.hooking)) - {"training"}
+
+    def is_plumbing(place: Place) -> bool:
+        if place in unsaved:
+            return place.is_within(MODEL) and place.key in theirs
+        is_module = isinstance(walk.owners.get(place.owner), torch.nn.Module)
+        return is_module and place.key in flags and walk.values.get(place) is True
+
+    return [it for it in moved if not is_plumbing(it)]
 
 
 def _is_running(fingerprint: Any) -> bool:

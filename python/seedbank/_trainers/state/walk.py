@@ -99,6 +99,8 @@ class Walk:
         """It has all the parameters and persistent buffers, by name."""
         self.outside: dict[str, Any] = {}
         """It has the outermost of the modules that are no part of the model."""
+        self.hooking: set[str] = set()
+        """It names the Python modules of the trainers' libraries that have hooks in the job."""
         self._roots, self._first = roots, first
         self._seen = {id(it) for it in (*roots.optimizers, *roots.saved_by_trainer)}
         self._seen |= {id(getattr(it, "optimizer", None)) for it in roots.optimizers}
@@ -148,6 +150,7 @@ class Walk:
             if is_outside or self._roots.has_modes:
                 values[Place(name, Kind.ATTRIBUTE, "training")] = module.training
             if hooks := [it for kind in _HOOKS for it in own[kind].values()]:
+                self.hooking.update(it.__module__ for it in hooks if classes.is_trainers(it))
                 hooks = [it for it in hooks if not classes.is_trainers(it)]
             values[Place(name, Kind.FIXED, "hooks")] = len(hooks)
             if not is_opaque:
