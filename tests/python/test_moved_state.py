@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import datetime
+import functools
 import json
 import random
 import shutil
@@ -12,9 +13,11 @@ import time
 import types
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
+from preference_job import llama
 from ranks import agreed, assert_one, digest, killed, refusal, with_log
 from regression_job import Net, make, on, rows, train
 from torch import nn
@@ -158,6 +161,9 @@ class Cached(torch.utils.data.Dataset):
         return self.shard[index % 24]
 
 
+TEXTS = [{"input_ids": it, "labels": it} for it in torch.arange(192).view(48, 4) % 31]
+
+
 def mixture():
     """Its auxiliary loss needs hooks, which the library puts in once and then has a flag for."""
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -165,8 +171,27 @@ def mixture():
     config = transformers.Qwen3MoeConfig(
         vocab_size=32, num_experts_per_tok=2, output_router_logits=True, **sizes
     )
-    texts = [{"input_ids": it, "labels": it} for it in torch.arange(192).view(48, 4) % 31]
-    return {"model": lambda: transformers.Qwen3MoeForCausalLM(config), "data": texts}
+    return {"model": lambda: transformers.Qwen3MoeForCausalLM(config), "data": TEXTS}
+
+
+class Sharing(Net):
+    """One of its layers has two names, which must not pass for something new beside its flag."""
+
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.is_loud = self.layers[2], False
+
+    def forward(self, x, labels):
+        return super().forward(x * (1 + self.is_loud), labels)
+
+
+def prompted(config):
+    def recipe():
+        tuning = config(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8)
+        options = {"data": TEXTS, "remove_unused_columns": False}
+        return options | {"model": lambda: peft.get_peft_model(llama(), tuning)}
+
+    return recipe
 
 
 RECIPES = {
@@ -179,6 +204,14 @@ RECIPES = {
     "a dataset that a hook steers": curriculum,
     "a flag with what it guards": lambda: {"model": Lazy},
     "a library's flag for its hooks": mixture,
+    "a flag beside a shared layer": lambda: {
+        "model": Sharing,
+        "callbacks": [on("on_step_end", lambda it: setattr(it, "is_loud", True), 1)],
+    },
+    "p-tuning": prompted(peft.PromptEncoderConfig),
+    "a projected prefix": prompted(
+        functools.partial(peft.PrefixTuningConfig, prefix_projection=True)
+    ),
     "ignore_data_skip": lambda: {"ignore_data_skip": True},
 }
 

@@ -15,9 +15,9 @@ from seedbank._base.exactness import Exactness
 from seedbank._trainers.dry_run import DryRun
 from seedbank._trainers.folder import best
 from seedbank._trainers.folder.checkpoints import Checkpoints
-from seedbank._trainers.huggingface import format, saving
+from seedbank._trainers.huggingface import adapters, format, saving
 from seedbank._trainers.optimizers import keeping_dtypes
-from seedbank._trainers.overriding import overridden, with_keyword, wrapped
+from seedbank._trainers.overriding import overridden, wrapped
 from seedbank._trainers.resume import Resume
 from seedbank.errors import CheckpointError, NotFoundError
 
@@ -60,10 +60,9 @@ class Restoring:
             yield
 
     def _load_model(self, stock: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-        """peft would cast the adapters that it loads to float32, where TRL has made them bfloat16."""
         trainer = self._trainer
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        with with_keyword(model, "load_adapter", "autocast_adapter_dtype", False):
+        with adapters.loading_as_trained(model):
             stock(*arguments, **keywords)
 
     def _load_optimizer_and_scheduler(self, stock: Callable[[Any], None], checkpoint: Any) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from seedbank._trainers.huggingface import adapters
 from seedbank._trainers.huggingface.library import transformers
 from seedbank._trainers.state import classes
 from seedbank._trainers.state.walk import Roots
@@ -31,4 +32,5 @@ def roots_of(trainer: Any, data: Mapping[str, Any]) -> Iterator[Roots]:
         data=data,
         has_modes=False,
         saves_frozen=not getattr(model, "peft_config", None),
+        lost_parameters=adapters.lost_parameters(model),
     )

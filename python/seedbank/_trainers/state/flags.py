@@ -88,7 +88,8 @@ def guards(first: Mapping[Place, Any], walk: Walk, place: Place, unsaved: Sequen
     if any(map(place.is_within, DATA)):
         # It may say which part of the data is in a cache.
         return any(it.is_within(place.owner) for it in made)
-    if type(walk.values.get(place)) is not bool:
+    # A module's text may name which of several kinds of part it has built.
+    if type(walk.values.get(place)) not in ((bool, str) if place.is_within(MODEL) else (bool,)):
         beside = {it.key for it in made if it.owner == place.owner}
         together = classes.stored_with(type(walk.owners[place.owner]), str(place.key))
         return first.get(place, repr(None)) == repr(None) and not together.isdisjoint(beside)

@@ -82,6 +82,8 @@ class Roots:
     """It is False where the trainer puts the model into training mode before each pass."""
     saves_frozen: bool = True
     """It is False where the trainer saves only an adapter."""
+    lost_parameters: Sequence[Any] = ()
+    """Such a trainer does not save these either, although they are trained."""
 
 
 class Walk:
@@ -140,10 +142,16 @@ class Walk:
         for sharded in fsdp_modules(module):
             # Evaluation leaves the root gathered.
             sharded.reshard()
-        waiting, values = [(_unwrapped(module), name)], self.values
+        waiting: list[tuple[Any, Place | None]] = [(_unwrapped(module), None)]
+        root, values = name, self.values
         is_opaque = is_split_opaquely(module)
         while waiting:
-            module, name = waiting.pop()
+            module, place = waiting.pop()
+            name = str(place or root)
+            # Only by now is it clear whether a module with two names has been entered by the other.
+            if place and not (id(module) in self._seen or self._is_known(module, name)):
+                values[place] = module
+                continue
             if not self._enter(module, name):
                 continue
             own = vars(module)
@@ -162,11 +170,8 @@ class Walk:
                 )
             for key, child in reversed([*module._modules.items()]):
                 place = Place(name, Kind.FIXED, key)
-                is_known = child is not None and self._is_known(
-                    child := _unwrapped(child), str(place)
-                )
-                values[place] = INSIDE if is_known or id(child) in self._seen else child
-                waiting += [(child, str(place))] if is_known else []
+                values[place] = None if child is None else INSIDE
+                waiting += [] if child is None else [(_unwrapped(child), place)]
 
     def _tensors(self, module: Any, name: str, is_outside: bool) -> None:
         is_state = is_outside or not self._roots.saves_frozen
@@ -175,7 +180,8 @@ class Walk:
             trainable = " ".join(key for key, it in parameters if it.requires_grad)
             self.values[Place(name, Kind.TRAINABLE, "requires_grad")] = trainable
         for key, parameter in parameters:
-            is_saved = parameter.requires_grad and not is_outside
+            is_lost = is_outside or any(it is parameter for it in self._roots.lost_parameters)
+            is_saved = parameter.requires_grad and not is_lost
             self._weight(
                 Place(name, Kind.WEIGHT, key), parameter, is_state=is_state and not is_saved
             )
