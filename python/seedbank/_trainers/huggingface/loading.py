@@ -71,10 +71,12 @@ class Loading:
 
     def _get_train_dataloader(self, make: Callable[..., Any], *more: Any, **keywords: Any) -> Any:
         trainer, stock = self._trainer, functools.partial(make, *more, **keywords)
-        if not rollouts.generates(trainer):
+        if not (rollouts.generates(trainer) or rollouts.buffers_by_accumulation(trainer)):
             return stock()
         size = trainer._train_batch_size
         global_batch = self._job().count_slots(size, self._arguments.accumulation) * size
+        if global_batch == size and not rollouts.generates(trainer):
+            return stock()
         self._why_not_generated = rollouts.why_not_by_slots(trainer, global_batch)
         if self._why_not_generated or self._why_not_ours(None):
             return stock()

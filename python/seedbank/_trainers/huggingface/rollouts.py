@@ -1,6 +1,6 @@
-"""TRL's trainers that generate their own batches, such as GRPO and RLOO.
+"""TRL's trainers that generate their own batches, such as GRPO, RLOO and on-policy distillation.
 
-They compare the completions of one prompt, which they expect to find side by side across the ranks.
+Most compare the completions of one prompt, which they expect to find side by side across the ranks.
 So each slot holds whole groups and generates for itself, before the step's first pass.
 """
 
@@ -16,6 +16,7 @@ from seedbank._trainers.overriding import overridden, wrapped
 from seedbank.torch._data.step import Step
 from seedbank.torch._step.stepper import deterministic_in
 
+_STEPS = "steps_per_generation"
 _ACROSS_GROUPS = {
     "scale_rewards": lambda it: it == "batch",
     "multi_objective_aggregation": lambda it: it == "normalize_then_sum",
@@ -31,17 +32,28 @@ def generates(trainer: Any) -> bool:
     return hasattr(trainer, "_generate_and_score_completions")
 
 
+def buffers_by_accumulation(trainer: Any) -> bool:
+    """Returns whether it keeps what it has generated for as many passes as a rank accumulates."""
+    return hasattr(trainer, "_buffered_inputs") and not hasattr(trainer.args, _STEPS)
+
+
 def why_not_by_slots(trainer: Any, global_batch: int) -> str | None:
     """Returns why each slot cannot generate for itself under these settings, or None if it can."""
     args, size = trainer.args, trainer._train_batch_size
-    if size % args.num_generations:
+    if not generates(trainer):
         return (
-            f"a batch of {size} does not hold whole groups of {args.num_generations} generations, so "
+            f"{type(trainer).__name__} spreads one batch over all of a rank's passes; use TRL's "
+            "DistillationTrainer or GKDTrainer"
+        )
+    if size % (generations := getattr(args, "num_generations", 1)):
+        return (
+            f"a batch of {size} does not hold whole groups of {generations} generations, so "
             "a prompt's rewards would be compared across ranks; make per_device_train_batch_size a "
             "multiple of num_generations"
         )
-    is_for_a_step = args.steps_per_generation == args.gradient_accumulation_steps
-    if args.num_iterations > 1 or not (is_for_a_step or args.generation_batch_size == global_batch):
+    is_for_a_step = getattr(args, _span_of(trainer)) == args.gradient_accumulation_steps
+    is_repeated = getattr(args, "num_iterations", 1) > 1
+    if is_repeated or not (is_for_a_step or args.generation_batch_size == global_batch):
         return (
             "rollouts are not generated for one step at a time, and a checkpoint does not hold them; "
             "leave num_iterations, steps_per_generation and generation_batch_size at their defaults"
@@ -63,9 +75,19 @@ def why_not_by_slots(trainer: Any, global_batch: int) -> str | None:
     return None
 
 
-def loading(trainer: Any, global_batch: int) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def loading(trainer: Any, global_batch: int) -> Iterator[None]:
     """Makes a loader that is built within the block list each group once, in whole steps."""
-    return overridden(trainer.args, steps_per_generation=1, generation_batch_size=global_batch)
+    args = trainer.args
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_spanning(trainer, 1))
+        if hasattr(args, "generation_batch_size"):
+            stack.enter_context(overridden(args, generation_batch_size=global_batch))
+        else:
+            # The trainer then multiplies these two for it.
+            stack.enter_context(overridden(args, per_device_train_batch_size=global_batch))
+            stack.enter_context(overridden(trainer.accelerator.state, num_processes=1))
+        yield
 
 
 def generate(trainer: Any, step: Step, prompts: list[Any]) -> list[Any]:
@@ -77,7 +99,7 @@ def generate(trainer: Any, step: Step, prompts: list[Any]) -> list[Any]:
     batches = []
     for current, batch in zip(step.passes, prompts):
         with (
-            overridden(trainer.args, steps_per_generation=1),
+            _spanning(trainer, 1),
             deterministic_in(step.scope_of("rollout", current.slot), step.exactness),
         ):
             batches.append(trainer._prepare_inputs(batch))
@@ -97,7 +119,7 @@ def generate(trainer: Any, step: Step, prompts: list[Any]) -> list[Any]:
 def computing(trainer: Any, step: Step) -> Iterator[None]:
     """Makes the trainer act within the block as one rank that has generated for the whole step."""
     with (
-        overridden(trainer.args, steps_per_generation=step.slots),
+        _spanning(trainer, step.slots),
         wrapped(trainer, _prepare_inputs=_as_generated),
     ):
         yield
@@ -119,6 +141,15 @@ def evaluating(trainer: Any) -> Iterator[bool]:
 
     with wrapped(trainer, _prepare_inputs=with_own_tokens):
         yield True
+
+
+def _span_of(trainer: Any) -> str:
+    """Names the argument that says for how many passes the trainer generates at once."""
+    return _STEPS if hasattr(trainer.args, _STEPS) else "gradient_accumulation_steps"
+
+
+def _spanning(trainer: Any, passes: int) -> contextlib.AbstractContextManager[None]:
+    return overridden(trainer.args, **{_span_of(trainer): passes})
 
 
 def _as_generated(stock: Callable[..., Any], batch: Any) -> Any:
