@@ -57,6 +57,12 @@ def test_one_job_is_one_history_whatever_folders_its_logger_makes(unbroken, tmp_
     assert '"step": "6"' in cli.run(f"diff {unbroken[0]} {tmp_path} --output json").stdout
 
 
+def test_weights_in_64_bits_come_back_whole(tmp_path):
+    options = {"precision": "64-true", "max_epochs": 1} | EVERY_THIRD
+    expected = agreed(1, lambda: weights(tmp_path, **options))
+    assert agreed(3, lambda: weights(tmp_path, tmp_path / "step=3.ckpt", **options)) == expected
+
+
 def test_jobs_without_a_logger_keep_their_records_with_their_checkpoints(tmp_path, cli):
     def job(name, **more):
         os.chdir(tmp_path)

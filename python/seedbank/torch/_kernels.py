@@ -39,17 +39,16 @@ def deterministic(exactness: Exactness, switched: Sequence[Any] = ()) -> Iterato
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(compiled_for_any_shape(exactness))
-        for owner, name, value in [
-            *((it, _OWN_SWITCH, True) for it in switched),
-            (torch.backends.cudnn, "benchmark", False),
-            # That costs a write of every new tensor, and changes no bit of a correct kernel.
-            (torch.utils.deterministic, "fill_uninitialized_memory", False),
-            # Its autotuning would pick kernels by their speed in this run.
-            (inductor, "deterministic", True),
-        ]:
-            if hasattr(owner, name):
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
+        stack.enter_context(
+            _set(
+                *((it, _OWN_SWITCH, True) for it in switched),
+                (torch.backends.cudnn, "benchmark", False),
+                # That costs a write of every new tensor, and changes no bit of a correct kernel.
+                (torch.utils.deterministic, "fill_uninitialized_memory", False),
+                # Its autotuning would pick kernels by their speed in this run.
+                (inductor, "deterministic", True),
+            )
+        )
         before = torch.are_deterministic_algorithms_enabled()
         only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, before, warn_only=only_warned)
@@ -66,20 +65,15 @@ def with_own_switch(model: Any) -> list[Any]:
     return [it for it in model.modules() if vars(it).get(_OWN_SWITCH) is False]
 
 
-@contextlib.contextmanager
-def compiled_for_any_shape(exactness: Exactness) -> Iterator[None]:
+def compiled_for_any_shape(exactness: Exactness) -> contextlib.AbstractContextManager[None]:
     """Keeps the code that a batch runs from depending on the shapes that came before it.
 
     Dynamo would compile the first shape that a process sees apart from all later ones, and take two
     sizes that happen to be equal in it for one. `torch.compile(dynamic=False)` overrules this.
     """
-    before = dynamo.assume_static_by_default, shapes.use_duck_shape
-    if exactness.is_required:
-        dynamo.assume_static_by_default = shapes.use_duck_shape = False
-    try:
-        yield
-    finally:
-        dynamo.assume_static_by_default, shapes.use_duck_shape = before
+    if not exactness.is_required:
+        return contextlib.nullcontext()
+    return _set((dynamo, "assume_static_by_default", False), (shapes, "use_duck_shape", False))
 
 
 @contextlib.contextmanager
@@ -127,3 +121,14 @@ def describe() -> dict[str, object]:
         "cudnn.benchmark": torch.backends.cudnn.benchmark,
         "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", "unset"),
     }
+
+
+@contextlib.contextmanager
+def _set(*settings: tuple[Any, str, object]) -> Iterator[None]:
+    """Gives each owner's attribute a value within the block, if this version of torch has it."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in settings:
+            if hasattr(owner, name):
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+        yield

@@ -141,6 +141,10 @@ class Restoring:
         self, stock: Callable[..., None], _: Any = None, *more: Any, **keywords: Any
     ) -> None:
         self._take_folders()
+        precision = self._trainer.precision_plugin
+        if self.checkpoint and isinstance(precision, self._pl.plugins.DoublePrecision):
+            # Lightning would load into float32, and widen the model only then.
+            precision.convert_module(self._trainer.lightning_module)
         stock(self.checkpoint, *more, **keywords)
 
     def _restore_callbacks(self, stock: Callable[[], None]) -> None:
