@@ -88,9 +88,8 @@ pub async fn check(
         save_after: Some(steps / 2),
         ..Default::default()
     };
-    let mut command = job.command();
-    job.adopt(&mut command, false, site, scratch.path())?;
-    let checkpoint = match unbroken.run(command).await? {
+    let adopted = |command| job.adopted(command, false, site, scratch.path());
+    let checkpoint = match unbroken.run(adopted(job.command())?).await? {
         Answer { refusal: Some(refusal), .. } => return Ok(refused(refusal)),
         Answer { checkpoint: None, .. } => {
             bail!(InvalidArgument, "the job ended before step {}; lower --steps", steps / 2)
@@ -99,8 +98,7 @@ pub async fn check(
     };
     let folder = scratch.path().join("resumed");
     let resumed = DryRun { folder, stop_after: steps, checkpoint, ..Default::default() };
-    let mut command = then.map_or_else(|| job.command(), in_a_shell);
-    job.adopt(&mut command, false, site, scratch.path())?;
+    let command = adopted(then.map_or_else(|| job.command(), in_a_shell))?;
     let unreached = match resumed.run(command).await? {
         Answer { refusal: Some(refusal), .. } => return Ok(refused(refusal)),
         Answer { unreached, .. } => unreached,
@@ -137,8 +135,7 @@ pub async fn replay(args: ReplayArgs, remote: &Remote, site: Option<&Path>) -> R
         history,
         ..Default::default()
     };
-    let mut command = job.command();
-    job.adopt(&mut command, false, site, scratch.path())?;
+    let mut command = job.adopted(job.command(), false, site, scratch.path())?;
     command.env("SEEDBANK_TRACE", step.to_string());
     if let Some(refusal) = dry_run.run(command).await?.refusal {
         return Ok(refused(refusal));

@@ -100,8 +100,7 @@ struct Flags<'a> {
 /// Returns only if the command cannot be run. `site` is the Python package's `_site`.
 pub fn execute(args: Args, remote: &remote::Options, site: Option<&Path>) -> Result<Report> {
     let scratch = args.job.scratch()?;
-    let mut command = args.job.command();
-    args.job.adopt(&mut command, args.resume, site, scratch.path())?;
+    let mut command = args.job.adopted(args.job.command(), args.resume, site, scratch.path())?;
     command.envs(remote.as_variables());
     let _until_the_end = watch(scratch.path())
         .map_err(|cause| error!(Io, "cannot start sh to watch the command: {cause}"))?;
@@ -128,13 +127,13 @@ impl Job {
     }
 
     /// Makes the trainers of every Python that `command` starts ours.
-    pub fn adopt(
+    pub fn adopted(
         &self,
-        command: &mut Command,
+        mut command: Command,
         resume: bool,
         site: Option<&Path>,
         scratch: &Path,
-    ) -> Result<()> {
+    ) -> Result<Command> {
         let site = site
             .map_or_else(|| write_site(scratch), path::absolute)
             .map_err(|cause| error!(Io, "cannot write to the scratch folder: {cause}"))?;
@@ -150,7 +149,7 @@ impl Job {
             .env("SEEDBANK_EXEC", flags.to_string())
             .env("SEEDBANK_EXEC_SITE", site)
             .env("SEEDBANK_EXEC_NOTES", scratch);
-        Ok(())
+        Ok(command)
     }
 }
 
