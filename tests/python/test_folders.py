@@ -219,6 +219,18 @@ def test_a_callback_may_add_to_a_checkpoint_and_thin_out_the_best_one(tmp_path):
     assert (tmp_path / "checkpoint-3/samples.txt").exists()
 
 
+def test_a_callback_that_spoils_each_new_checkpoint_is_named_at_once(tmp_path):
+    """LLaMA-Factory's reward model does so."""
+
+    def spoil(_):
+        for it in tmp_path.glob("checkpoint-*"):
+            (it / "model.safetensors").unlink(missing_ok=True)
+            os.utime(it / "optimizer.pt")
+
+    _, warned = on_ranks(1, lambda: train(tmp_path, callbacks=[on("on_save", spoil)]))
+    assert_one(warned, "changes model.safetensors in a new checkpoint", "cannot be resumed")
+
+
 def test_a_job_does_not_start_over_beside_its_damaged_checkpoint_unless_it_is_told_to(tmp_path):
     killed(1, lambda: train(tmp_path, save_total_limit=1, dies_at=10))
     flip(tmp_path / "checkpoint-9/trainer_state.json")

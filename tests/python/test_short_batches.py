@@ -78,6 +78,13 @@ def test_a_rank_gets_as_many_rows_of_each_as_it_has_itself(gather):
     assert in_a_pass(gather) == [filled, filled, [0, 1, 3, 4, 6, 7]]
 
 
+def test_our_own_gather_is_not_taken_for_a_passes_behind_a_wrapper(monkeypatch):
+    """Torch 2.13 has deprecated that function, and a profiler may wrap it too."""
+    stock = dist.all_gather_into_tensor
+    monkeypatch.setattr(dist, "all_gather_into_tensor", lambda *it: stock(*it))
+    assert in_a_pass(into_a_list)[2] == [0, 1, 3, 4, 6, 7]
+
+
 def test_a_gather_of_objects_is_left_alone():
     def gather(batch, _):
         dist.all_gather_object(sizes := [None] * 3, len(batch))

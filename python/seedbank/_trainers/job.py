@@ -183,6 +183,26 @@ class Job:
             exactness=self._exactness,
         )
 
+    @contextlib.contextmanager
+    def preparing(self, step: Step, current: Pass) -> Iterator[Callable[[Any, str], None]]:
+        """Goes around what a trainer does with a slot's batch before the step's first pass.
+
+        It gives a function that refuses a value, by name, if that comes from a call to all ranks.
+        """
+
+        def check(value: Any, name: str) -> None:
+            if call := call_behind(value):
+                self._breach(
+                    f"{name} comes from {call}, a call to all ranks, and seedbank adds the ranks' "
+                    "counts too; leave that call out, or make it through the trainer's accelerator"
+                )
+
+        with (
+            self._stepper.evaluating(is_spare=current.is_spare) as call_behind,
+            deterministic_in(step.scope_of("rollout", current.slot), self._exactness),
+        ):
+            yield check
+
     def run_pass(self, step: Step, current: Pass, batch: Any) -> Context:
         """Goes around a forward and backward pass."""
         self._feed.note_pass(step, current)

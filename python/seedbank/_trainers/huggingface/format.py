@@ -113,6 +113,21 @@ def damaged_files(checkpoint: str | Path, saved: Saved | None) -> list[str]:
     return [name for name, it in digests.items() if _digest_of(Path(checkpoint, name)) != it]
 
 
+def changed_since_save(folder: Path) -> list[str]:
+    """Names the files that a resume needs, and that were removed or rewritten after the save."""
+
+    def is_changed(file: Path, digest: str) -> bool:
+        is_touched = not file.exists() or file.stat().st_mtime_ns > saved_at
+        return is_touched and _digest_of(file) != digest
+
+    # There may be no part of ours, and an upload may take the whole folder away meanwhile.
+    with contextlib.suppress(OSError, CheckpointError):
+        saved_at = (folder / _OURS).stat().st_mtime_ns
+        digests = Saved.of(read(folder)).digests or {}
+        return [name for name, it in digests.items() if is_changed(folder / name, it)]
+    return []
+
+
 def begin(folder: Path) -> None:
     """Marks a folder as unfinished, since the stock class writes into it under its final name."""
     # A callback may have put files of its own there already.

@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 
-from seedbank._trainers.huggingface import rollouts, spare
+from seedbank._trainers.huggingface import rollouts, spare, taking
 from seedbank._trainers.huggingface.library import accelerate
 from seedbank._trainers.job import Job
 from seedbank._trainers.overriding import bypassed, overridden
-from seedbank._trainers.state import classes
 from seedbank.torch._data.step import Position, Step
 
 
@@ -70,10 +69,11 @@ class Steps:
         with self._as_on_one_rank(step):
             if self._generates:
                 return rollouts.generate(trainer, step, list(batches)), None
-            if classes.overrides(type(trainer), "get_batch_samples"):
-                batches = self._in_scopes(step, batches)
+            if job.sum and taking.is_own(trainer):
+                return taking.by_slots(
+                    trainer, job, step, lambda it: stock(iter([it]), 1, device), batches
+                )
             samples, items = stock(batches, len(step.passes), device)
-            job.leave()
             if job.sum and items is not None and step.passes[-1].is_spare:
                 items = items - trainer._get_num_items_in_batch(samples[-1:], device)
         if job.sum and items is not None and job.members > 1:
@@ -141,12 +141,6 @@ class Steps:
             done = (self._step.number - position.epoch_began_at) * slots + self._step.slots
             total = plan.reader.count_slots() or state.max_steps * slots
             state.epoch = position.epoch + done / total
-
-    def _in_scopes(self, step: Step, batches: Iterator[Any]) -> Iterator[Any]:
-        """Keys what a subclass draws for each batch as it takes that, as GKD does to generate."""
-        for current, batch in zip(step.passes, batches):
-            self._job.enter(step.scope_of("rollout", current.slot))
-            yield batch
 
     def _end_batches(self) -> None:
         trainer, job = self._trainer, self._job

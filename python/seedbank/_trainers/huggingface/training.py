@@ -13,6 +13,7 @@ from typing import Any
 
 from seedbank._base import world
 from seedbank._base.exactness import Exactness
+from seedbank._base.verdict import listed
 from seedbank._trainers import records
 from seedbank._trainers.dry_run import EPOCH_END, EVALUATION, DryRun
 from seedbank._trainers.folder.checkpoints import Checkpoints
@@ -164,8 +165,11 @@ class Training:
             steps.after_step(state)
             control = call_callbacks()
             self._end_step(job, state, control)
-        elif event == "on_save" and self._saved_step != state.global_step:
-            raise bypassed("a checkpoint was saved")
+        elif event == "on_save":
+            if self._saved_step != state.global_step:
+                raise bypassed("a checkpoint was saved")
+            control = call_callbacks()
+            self._check_still_whole(state.global_step)
         elif event != "on_substep_end" or steps.ends_a_batch or not job.plan:
             control = call_callbacks()
         return control
@@ -267,6 +271,17 @@ class Training:
                 return stock(model, trial)
             return saving.save(
                 trainer, job, self._checkpoints, self._output, loop, lambda: stock(model, trial)
+            )
+
+    def _check_still_whole(self, step: int) -> None:
+        """It only warns, since such a job may be content with the model in its checkpoints."""
+        if self._trainer.args.process_index == 0 and (
+            changed := format.changed_since_save(self._output / f"checkpoint-{step}")
+        ):
+            self._exactness.accept(
+                f"a callback's on_save removes or changes {listed(changed)} in a new checkpoint, "
+                "which so cannot be resumed; have it work on a copy",
+                is_rank_zero=True,
             )
 
     def _evaluate(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -23,6 +23,8 @@ _FRONT = "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"
 _HARMLESS = "seedbank.", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.parallel"
 _GO_BETWEENS = {"torch", "accelerate", "torchmetrics", "lightning", "pytorch_lightning"}
 _GO_BETWEENS |= {"lightning_fabric", "lightning_utilities"}
+# One of these wraps each function that torch has deprecated.
+_GO_BETWEENS |= {"typing_extensions", "warnings", "_py_warnings"}
 _OUR_WRAPPERS = "_trainers.overriding", "huggingface.spare", "huggingface.evaluation", __name__
 """These modules of ours only pass on a call that the user's code has made."""
 
@@ -68,14 +70,21 @@ def _shown(method: str) -> Any:
     stock = getattr(dist.ProcessGroup, method)
 
     def show(group: Any, *arguments: Any, **keywords: Any) -> Any:
-        work = None
-        if group.size() > 1 and (name := _name_of_call()):
-            with torch._C.DisableTorchFunctionSubclass():
-                for handler in _handlers:
-                    work = handler(Call(name, method, group, arguments)) or work
+        name = _handlers and group.size() > 1 and _name_of_call()
+        work = _handle(Call(name, method, group, arguments)) if name else None
         return work or stock(group, *arguments, **keywords)
 
     return torch.compiler.disable(show)
+
+
+def _handle(call: Call) -> Any:
+    # No handler is to see the calls that one of them makes.
+    handlers, _handlers[:] = [*_handlers], []
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            return next(filter(None, [it(call) for it in handlers]), None)
+    finally:
+        _handlers[:] = handlers
 
 
 def _name_of_call() -> str | None:
