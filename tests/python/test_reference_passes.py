@@ -7,10 +7,11 @@ import pytest
 import torch
 import trl
 from preference_job import llama, tokenizer
-from ranks import agreed, digest
+from ranks import agreed, digest, refusal
+from regression_job import train
 from test_exec import under_exec
 
-from seedbank.transformers import TrainerMixin
+from seedbank.transformers import Trainer, TrainerMixin
 
 
 def write_rows(folder, count):
@@ -62,3 +63,9 @@ def test_three_ranks_train_on_what_the_stock_class_computes_on_one(tmp_path, kin
     ours = agreed(2, lambda: trained("b", TrainerMixin, global_batch_size=12))
     assert stock and ours[:2] == (stock, {True})
     assert agreed(3, under_exec(lambda: trained("c"), global_batch_size=12)) == ours
+
+
+def test_an_older_trl_is_refused_on_several_ranks(tmp_path):
+    """In TRL 0.24, the trainers keep the setting under this name."""
+    older = type("Older", (Trainer,), {"precompute_ref_log_probs": True})
+    assert "TRL 1.9 or later" in refusal(3, lambda: train(tmp_path, kind=older))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from seedbank._trainers.feed import Offer
-from seedbank._trainers.huggingface import epochs, rollouts
+from seedbank._trainers.huggingface import epochs, reference, rollouts
 from seedbank._trainers.huggingface.arguments import Arguments
 from seedbank._trainers.huggingface.epochs import Epochs
 from seedbank._trainers.huggingface.library import transformers
@@ -174,7 +174,7 @@ class Loading:
                 f"{type(trainer).__name__} makes batches of a size of its own; set "
                 f"per_device_train_batch_size to {loader.batch_size}"
             )
-        return None
+        return reference.why_not_precomputed(trainer)
 
 
 class _Length:

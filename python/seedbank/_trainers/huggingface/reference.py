@@ -9,6 +9,16 @@ from seedbank._base.exactness import Exactness
 from seedbank.torch import _kernels
 
 
+def why_not_precomputed(trainer: Any) -> str | None:
+    """Describes an older trainer of TRL's, which has this attribute and makes those passes out of our reach."""
+    if getattr(trainer, "precompute_ref_log_probs", False) and trainer.args.world_size > 1:
+        return (
+            f"this {type(trainer).__name__} precomputes the reference in batches that depend on the "
+            "ranks; set precompute_ref_log_probs=False, or use the DPO or KTO of TRL 1.9 or later"
+        )
+    return None
+
+
 def precompute(
     trainer: Any,
     exactness: Exactness,
