@@ -68,4 +68,4 @@ def test_three_ranks_train_on_what_the_stock_class_computes_on_one(tmp_path, kin
 def test_an_older_trl_is_refused_on_several_ranks(tmp_path):
     """In TRL 0.24, the trainers keep the setting under this name."""
     older = type("Older", (Trainer,), {"precompute_ref_log_probs": True})
-    assert "TRL 1.9 or later" in refusal(3, lambda: train(tmp_path, kind=older))
+    assert "TRL 1.9 or later" in refusal(3, lambda: train(tmp_path, kind=older, ours={}))
