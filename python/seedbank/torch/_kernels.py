@@ -39,16 +39,15 @@ def deterministic(exactness: Exactness, switched: Sequence[Any] = ()) -> Iterato
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(compiled_for_any_shape(exactness))
-        stack.enter_context(
-            _set(
-                *((it, _OWN_SWITCH, True) for it in switched),
-                (torch.backends.cudnn, "benchmark", False),
-                # That costs a write of every new tensor, and changes no bit of a correct kernel.
-                (torch.utils.deterministic, "fill_uninitialized_memory", False),
-                # Its autotuning would pick kernels by their speed in this run.
-                (inductor, "deterministic", True),
-            )
-        )
+        settings = [
+            *((it, _OWN_SWITCH, True) for it in switched),
+            (torch.backends.cudnn, "benchmark", False),
+            # That costs a write of every new tensor, and changes no bit of a correct kernel.
+            (torch.utils.deterministic, "fill_uninitialized_memory", False),
+            # Its autotuning would pick kernels by their speed in this run.
+            (inductor, "deterministic", True),
+        ]
+        stack.enter_context(_set(*(it for it in settings if hasattr(it[0], it[1]))))
         before = torch.are_deterministic_algorithms_enabled()
         only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, before, warn_only=only_warned)
@@ -125,10 +124,9 @@ def describe() -> dict[str, object]:
 
 @contextlib.contextmanager
 def _set(*settings: tuple[Any, str, object]) -> Iterator[None]:
-    """Gives each owner's attribute a value within the block, if this version of torch has it."""
+    """Gives each owner's attribute a value within the block."""
     with contextlib.ExitStack() as stack:
         for owner, name, value in settings:
-            if hasattr(owner, name):
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
