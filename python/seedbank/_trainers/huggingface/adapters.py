@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from seedbank._trainers.overriding import with_keyword, wrapped
+from seedbank._trainers.state import classes
 
 
 def lost_parameters(model: Any) -> list[Any]:
@@ -30,6 +31,6 @@ def loading_as_trained(model: Any) -> Iterator[None]:
 
 def _encoders(model: Any) -> list[Any]:
     """Lists the prompts that are computed, as in p-tuning, and are not just a table."""
-    is_peft = type(model).__module__.startswith("peft.")
+    is_peft = classes.package_of(type(model)) == "peft"
     found = model._modules.get("prompt_encoder") if is_peft else None
     return [it for it in (found or {}).values() if len([*it.parameters()]) > 1]

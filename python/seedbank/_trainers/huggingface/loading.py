@@ -71,12 +71,9 @@ class Loading:
 
     def _get_train_dataloader(self, make: Callable[..., Any], *more: Any, **keywords: Any) -> Any:
         trainer, stock = self._trainer, functools.partial(make, *more, **keywords)
-        if not (rollouts.generates(trainer) or rollouts.buffers_by_accumulation(trainer)):
+        if not rollouts.generates(trainer):
             return stock()
-        size = trainer._train_batch_size
-        global_batch = self._job().count_slots(size, self._arguments.accumulation) * size
-        if global_batch == size and not rollouts.generates(trainer):
-            return stock()
+        global_batch = self._count_slots() * trainer._train_batch_size
         self._why_not_generated = rollouts.why_not_by_slots(trainer, global_batch)
         if self._why_not_generated or self._why_not_ours(None):
             return stock()
@@ -146,11 +143,20 @@ class Loading:
     def _get_total_train_batch_size(self, stock: Callable[..., Any], args: Any) -> Any:
         return self._global_batch(self._plan) if self._plan else stock(args)
 
+    def _count_slots(self) -> int:
+        size = self._trainer._train_batch_size
+        return self._job().count_slots(size, self._arguments.accumulation)
+
     def _global_batch(self, plan: Plan) -> int:
         return int(plan.layout.slots * self._trainer._train_batch_size)
 
     def _why_not_ours(self, loader: Any) -> str | None:
         trainer = self._trainer
+        if rollouts.spreads_batches(trainer) and self._count_slots() > 1:
+            return (
+                f"{type(trainer).__name__} spreads one batch over all of a rank's passes; use TRL's "
+                "DistillationTrainer or GKDTrainer"
+            )
         if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
             return (
                 "tensor, context or sequence parallelism gives several ranks the same batch; shard "

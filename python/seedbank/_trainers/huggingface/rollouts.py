@@ -32,19 +32,15 @@ def generates(trainer: Any) -> bool:
     return hasattr(trainer, "_generate_and_score_completions")
 
 
-def buffers_by_accumulation(trainer: Any) -> bool:
-    """Returns whether it keeps what it has generated for as many passes as a rank accumulates."""
-    return hasattr(trainer, "_buffered_inputs") and not hasattr(trainer.args, _STEPS)
+def spreads_batches(trainer: Any) -> bool:
+    """Returns whether it generates in a way of its own, for as many passes as a rank accumulates."""
+    buffers = hasattr(trainer, "_buffered_inputs") and not generates(trainer)
+    return buffers and not hasattr(trainer.args, _STEPS)
 
 
 def why_not_by_slots(trainer: Any, global_batch: int) -> str | None:
     """Returns why each slot cannot generate for itself under these settings, or None if it can."""
     args, size = trainer.args, trainer._train_batch_size
-    if not generates(trainer):
-        return (
-            f"{type(trainer).__name__} spreads one batch over all of a rank's passes; use TRL's "
-            "DistillationTrainer or GKDTrainer"
-        )
     if size % (generations := getattr(args, "num_generations", 1)):
         return (
             f"a batch of {size} does not hold whole groups of {generations} generations, so "

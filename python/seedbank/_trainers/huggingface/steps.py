@@ -30,6 +30,7 @@ class Steps:
         self._trainer = trainer
         self._job = job
         self._generates = generates
+        self._takes_its_own_way = taking.is_own(trainer)
         self._position = Position()
         self._epoch: Iterator[Step] | None = None
         self._step: Step | None = None
@@ -69,7 +70,7 @@ class Steps:
         with self._as_on_one_rank(step):
             if self._generates:
                 return rollouts.generate(trainer, step, list(batches)), None
-            if job.sum and taking.is_own(trainer):
+            if job.sum and self._takes_its_own_way:
                 return taking.by_slots(
                     trainer, job, step, lambda it: stock(iter([it]), 1, device), batches
                 )
